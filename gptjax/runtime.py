@@ -11,13 +11,10 @@ import psutil
 from gptjax.errors import UserError
 from gptjax.folders import cache_folder
 from gptjax.heap import keep_freed_memory
+from gptjax.host import usable_cores
 
 # Each device holds a copy of the model. Cores beyond these work inside each device's operations.
 MAX_CPU_DEVICES = 8
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """From a data config to a tokenized corpus, in memory that does not grow with the text."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gptjax.config.schema import DataConfig
@@ -15,9 +17,13 @@ from gptjax.data.sources import SourceFile, source_files
 from gptjax.data.split import TRAIN, VALIDATION, Piece, Split, Survey
 from gptjax.data.store import SplitWriter, cached_corpus
 from gptjax.data.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer, Tokenizer
+from gptjax.data.workers import map_in_processes
 from gptjax.errors import UserError
+from gptjax.host import usable_cores
 
-CHARACTERS_PER_BATCH = 2**21
+CHARACTERS_PER_BATCH = 2**20
+WORTH_A_PROCESS = 2**22  # characters; fewer are tokenized sooner than a process starts
+MAX_WORKERS = 16  # more would wait for the one process that reads
 BPE_SAMPLE = 50_000_000  # characters; the trainer's memory grows with the distinct words that it sees
 
 
@@ -91,28 +97,35 @@ def _tokenize(
             yield from split.pieces(read_documents(files, config))
 
     tokenizer = tokenizer or _build_tokenizer(config, splits, pieces())
+    size = sum(int(split.survey.sizes.sum()) for split in splits)
     with (
         SplitWriter(folder, TRAIN, tokenizer) as train,
         SplitWriter(folder, VALIDATION, tokenizer) as validation,
-        progress("Tokenizing", sum(int(split.survey.sizes.sum()) for split in splits), "char") as advance,
-        ThreadPoolExecutor(2) as workers,  # two batches in flight keep the cores busy while Python reads
+        progress("Tokenizing", size, "char") as advance,
     ):
-
-        def write(batch: list[Piece], encoded: list) -> None:
+        for batch, encoded in _encode(_batches(_recut(pieces(), tokenizer)), tokenizer, size):
             for piece, ids in zip(batch, encoded, strict=True):
                 writer = train if piece.split == TRAIN else validation
                 writer.write(ids, is_prompt=piece.is_prompt, is_last=piece.is_last)
             advance(sum(len(piece.text) for piece in batch))
-
-        in_flight = []
-        for batch in _batches(_recut(pieces(), tokenizer)):
-            in_flight.append((batch, workers.submit(tokenizer.encode_batch, [piece.text for piece in batch])))
-            if len(in_flight) == 2:
-                batch, encoding = in_flight.pop(0)
-                write(batch, encoding.result())
-        for batch, encoding in in_flight:
-            write(batch, encoding.result())
     return tokenizer, splits[0].fingerprint(TRAIN), splits[-1].fingerprint(VALIDATION)
+
+
+def _encode(batches: Iterable[list[Piece]], tokenizer: Tokenizer, size: int) -> Iterator[tuple[list[Piece], list]]:
+    """Each batch with its ids. `size` is the characters of all batches."""
+    under_way: collections.deque[list[Piece]] = collections.deque()
+
+    def texts() -> Iterator[list[str]]:
+        for batch in batches:
+            under_way.append(batch)
+            yield [piece.text for piece in batch]
+
+    if isinstance(tokenizer, SubwordTokenizer) and size > WORTH_A_PROCESS:
+        workers = min(usable_cores(), -(-size // WORTH_A_PROCESS), MAX_WORKERS)
+        results = map_in_processes(tokenizer.encode_batch, texts(), workers)
+    else:
+        results = map(tokenizer.encode_batch, texts())
+    return ((under_way.popleft(), encoded) for encoded in results)
 
 
 def _build_tokenizer(config: DataConfig, splits: Sequence[Split], pieces: Iterator[Piece]) -> Tokenizer:
@@ -123,9 +136,12 @@ def _build_tokenizer(config: DataConfig, splits: Sequence[Split], pieces: Iterat
             set(tasks.CHARACTERS if config.task else "").union(*(split.survey.characters for split in splits))
         )
     log.info("Training a BPE vocabulary of %d tokens.", config.bpe_size)
-    every = -(-int(splits[0].train_sizes.sum()) // BPE_SAMPLE) or 1
+    size = int(splits[0].train_sizes.sum())
     training_text = (piece.text for piece in pieces if piece.split == TRAIN)
-    return SubwordTokenizer.train((t for i, t in enumerate(training_text) if i % every == 0), config.bpe_size)
+    sample = list(itertools.islice(training_text, 0, None, -(-size // BPE_SAMPLE) or 1))
+    train = functools.partial(SubwordTokenizer.train, size=config.bpe_size)
+    [tokenizer] = map_in_processes(train, [sample], 1) if size > WORTH_A_PROCESS else [train(sample)]
+    return tokenizer
 
 
 def _recut(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:

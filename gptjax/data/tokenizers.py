@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import Int
 
+from gptjax.data.words import WordCache, keeps_words_apart
 from gptjax.errors import UserError
 from gptjax.folders import read_json, write_json
 
@@ -133,6 +135,13 @@ class SubwordTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = True
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
 
+    def __reduce__(self) -> tuple:  # the library's own pickle forgets `encode_special_tokens`
+        return type(self), (self.definition, [self.eos_id, *self.other_end_ids], self.bos_id)
+
+    @functools.cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache(self._tokenizer) if keeps_words_apart(json.loads(self.definition)) else None
+
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> "SubwordTokenizer":
         """Byte-level BPE, as in GPT-2."""
@@ -145,6 +154,8 @@ class SubwordTokenizer(Tokenizer):
         return cls(tokenizer.to_str(), [tokenizer.get_vocab()[END_TOKEN]])
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._words is not None:
+            return [self._words.encode(text) for text in texts]
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
@@ -175,8 +186,8 @@ class SubwordTokenizer(Tokenizer):
         # Tokenizers differ in where they split words, so likely places are tried rather than assumed.
         reach = 128
         places = range(len(text) - reach, max(len(text) - 16 * reach, reach), -1)
-        word_ends = [at for at in places if text[at - 1].isalpha() and not text[at].isalpha()]
-        for at in word_ends[:16]:
+        word_ends = (at for at in places if text[at - 1].isalpha() and not text[at].isalpha())
+        for at in itertools.islice(word_ends, 16):
             before, after = text[at - reach : at], text[at : at + reach]
             for skip in range(1 + after.startswith(" ")):  # SentencePiece puts the space back by itself
                 if self.encode(before) + self.encode(after[skip:]) == self.encode(before + after):

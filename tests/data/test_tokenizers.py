@@ -1,9 +1,15 @@
+import json
+import pickle
+
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gptjax.data import words
 from gptjax.data.tokenizers import END_TOKEN, ByteTokenizer, CharTokenizer, SubwordTokenizer, load_tokenizer
+from gptjax.data.words import keeps_words_apart
 from tests.support import prose
 
 BPE = SubwordTokenizer.train([prose(5000)], 300)
@@ -38,3 +44,47 @@ def test_cutting_suits_a_tokenizer_that_prepends_a_space():
     tokenizer, text = SubwordTokenizer(library.to_str(), [0]), prose(3000, seed=2)
     head, rest = tokenizer.cut(text[:2000])
     assert tokenizer.encode(head) + tokenizer.encode(rest + text[2000:]) == tokenizer.encode(text)
+
+
+AWKWARD = [*" \t\n\r\x0b\x1c\x1f\x85\xa0\u180e\u2003\u200b\u3000\u0301!1.a", "  ", "'s", " the", END_TOKEN]
+
+
+def awkward_library():
+    """It has merges for every pair of awkward characters that the library keeps together."""
+    pairs = [a + b + c for a in AWKWARD for b in AWKWARD for c in ("", "a")]
+    return SubwordTokenizer.train(pairs, 2000).as_library_tokenizer()
+
+
+def like_neox(library):
+    library.normalizer = tokenizers.normalizers.NFC()
+    library.add_tokens(["   ", "  "])
+
+
+def like_smollm(library):
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [tokenizers.pre_tokenizers.Digits(individual_digits=True), library.pre_tokenizer]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "by_word"),
+    [
+        (lambda library: None, True),
+        (like_neox, True),
+        (like_smollm, True),
+        (lambda library: library.add_tokens(["a the"]), False),
+        (lambda library: library.add_tokens([tokenizers.AddedToken("!", rstrip=True)]), False),
+        (lambda library: setattr(library.pre_tokenizer, "add_prefix_space", True), False),
+        (lambda library: setattr(library.pre_tokenizer, "use_regex", False), False),
+        (lambda library: setattr(library, "normalizer", tokenizers.normalizers.Strip()), False),
+    ],
+)
+def test_remembered_words_give_the_librarys_ids(change, by_word, monkeypatch):
+    monkeypatch.setattr(words, "_MAX_BYTES", 5000)
+    library = awkward_library()
+    change(library)
+    library.encode_special_tokens = True
+    assert keeps_words_apart(json.loads(library.to_str())) == by_word
+    tokenizer = pickle.loads(pickle.dumps(SubwordTokenizer(library.to_str(), [0])))
+    for text in map("".join, np.random.default_rng(0).choice(AWKWARD, (1000, 12))):
+        assert tokenizer.encode(text) == library.encode(text).ids

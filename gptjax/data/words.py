@@ -1,0 +1,52 @@
+"""Tokenizing each distinct word once. Most of a corpus is words that have already occurred."""
+
+import re
+from typing import Any
+
+import numpy as np
+import tokenizers
+from jaxtyping import Int
+
+_SPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # the library's \s; Python's has four more
+_WORD = re.compile(f"[{_SPACE}]*[^{_SPACE}]*")
+_MAX_BYTES = 2**26
+
+
+def keeps_words_apart(definition: dict[str, Any]) -> bool:
+    """Whether a word, with the white space before it, has the same tokens wherever it stands.
+
+    That holds for GPT-2's pattern, in which no piece runs from a word into white space.
+    """
+    splitter = definition.get("pre_tokenizer") or {}
+    *earlier, last = splitter.get("pretokenizers") or [splitter]
+    return (
+        last.get("type") == "ByteLevel"
+        and last.get("use_regex", True)
+        and not last["add_prefix_space"]
+        and all(step["type"] == "Digits" for step in earlier)
+        and definition.get("normalizer") in (None, {"type": "NFC"})
+        and not definition["model"].get("dropout")
+        and all(
+            _WORD.fullmatch(token["content"]) and not (token["lstrip"] or token["rstrip"] or token["single_word"])
+            for token in definition.get("added_tokens", [])
+        )
+    )
+
+
+class WordCache(dict[str, bytes]):
+    """From a word to its ids, for a tokenizer that `keeps_words_apart`."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer, self._bytes = tokenizer, 0
+
+    def encode(self, text: str) -> Int[np.ndarray, "T"]:
+        return np.frombuffer(b"".join(map(self.__getitem__, _WORD.findall(text))), np.int32)
+
+    def __missing__(self, word: str) -> bytes:
+        if self._bytes > _MAX_BYTES:  # the common words soon return
+            self.clear()
+            self._bytes = 0
+        [encoding] = self._tokenizer.encode_batch_fast([word], add_special_tokens=False)
+        ids = self[word] = np.array(encoding.ids, np.int32).tobytes()
+        self._bytes += 2 * len(word) + len(ids) + 150  # with the overhead of an entry
+        return ids
