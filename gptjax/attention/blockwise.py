@@ -12,8 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from gptjax.attention.exponential import exp_as
 from gptjax.attention.tiles import LogitFunction, Side, batch_logits
 from gptjax.precision import matmul
+
+_TILES_FOR_A_FIXED_PEAK = 16  # of keys; fewer do not repay compiling a second loop
 
 
 class TileSize(NamedTuple):
@@ -34,8 +37,8 @@ def _paste(whole: Array, part: Array, axis: int, tile: Array) -> Array:
 
 
 def _visits(needed: Bool[Array, "query_tiles key_tiles"]) -> tuple[Array, Array]:
-    """For each tile of queries: the tiles of keys with the needed ones first, and how many those are."""
-    return jnp.argsort(~needed, axis=1, stable=True), needed.sum(axis=1)
+    """For each tile of queries: the tiles of keys with the needed ones first, latest first, and how many those are."""
+    return jnp.argsort(needed, axis=1, stable=True)[:, ::-1], needed.sum(axis=1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -53,6 +56,32 @@ def blockwise_attention(
     return _forward(function, size, needed, params, heads, queries, keys, values)[0]
 
 
+class _Softmax(NamedTuple):
+    """Sums over the keys so far, with the weights exp(logit - peak)."""
+
+    peak: Float[Array, "B N G Q 1"]
+    total: Float[Array, "B N G Q 1"]
+    output: Float[Array, "B N G Q D"]
+
+    @classmethod
+    def empty(cls, rows: tuple[int, ...], head_size: int) -> "_Softmax":
+        # A total of 1 at the lowest peak vanishes with the first key, and spares an empty row 0 / 0.
+        return cls(jnp.full((*rows, 1), -1e38), jnp.ones((*rows, 1)), jnp.zeros((*rows, head_size)))
+
+    def raise_peak(self, logits: Float[Array, "B N G Q K"]) -> "_Softmax":
+        peak = jnp.maximum(self.peak, logits.max(axis=-1, keepdims=True))
+        shrink = jnp.exp(self.peak - peak)
+        return _Softmax(peak, self.total * shrink, self.output * shrink)
+
+    def add(self, logits: Float[Array, "B N G Q K"], values: Float[Array, "B N K D"]) -> "_Softmax":
+        weights = exp_as(logits - self.peak, values.dtype.name)
+        total = self.total + weights.sum(axis=-1, keepdims=True, dtype=jnp.float32)
+        return _Softmax(self.peak, total, self.output + matmul("bngqk,bnkd->bngqd", weights, values, values.dtype.name))
+
+    def overflowed(self) -> Bool[Array, ""]:
+        return ~((self.total < 2.0**120) & jnp.isfinite(self.output)).all()
+
+
 def _forward(
     function: LogitFunction,
     size: TileSize,
@@ -64,28 +93,37 @@ def _forward(
     values: Array,
 ) -> tuple[Array, tuple]:
     key_tiles, counts = _visits(needed)
-    batch, head_size, dtype = len(values), values.shape[-1], values.dtype.name
+    batch, head_size = len(values), values.shape[-1]
 
-    def attend_queries(i: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        query_tile = _cut_side(queries, i, size.queries)
+    def attend_queries(i: Array, results: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (outputs, log_totals, overflows), query_tile = results, _cut_side(queries, i, size.queries)
+        empty = _Softmax.empty((batch, *heads.shape, size.queries), head_size)
 
-        def add_keys(visit: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (peak, total, output), j = state, key_tiles[i, visit]
+        def add_keys(raises_peak: bool, visit: Array, softmax: _Softmax) -> _Softmax:
+            j = key_tiles[i, visit]
             logits = batch_logits(function, params, heads, query_tile, _cut_side(keys, j, size.keys))
-            new_peak = jnp.maximum(peak, logits.max(axis=-1, keepdims=True))
-            weights, shrink = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-            gathered = matmul("bngqk,bnkd->bngqd", weights, _cut(values, 2, j, size.keys), dtype)
-            return new_peak, total * shrink + weights.sum(axis=-1, keepdims=True), output * shrink + gathered
+            return (softmax.raise_peak(logits) if raises_peak else softmax).add(logits, _cut(values, 2, j, size.keys))
 
-        rows = (batch, *heads.shape, size.queries)
-        # A total of 1 at the lowest peak vanishes with the first key, and spares an empty row 0 / 0.
-        start = jnp.full((*rows, 1), -1e38), jnp.ones((*rows, 1)), jnp.zeros((*rows, head_size))
-        peak, total, output = lax.fori_loop(0, counts[i], add_keys, start)
-        return _paste(results[0], output / total, 3, i), _paste(results[1], peak + jnp.log(total), 3, i)
+        if needed.shape[1] < _TILES_FOR_A_FIXED_PEAK:
+            softmax = lax.fori_loop(0, counts[i], functools.partial(add_keys, True), empty)
+        else:
+            # The peak only keeps exp in range, so the nearest tiles' will do unless a later logit is 80 above it.
+            # Then the work is done again in full, as it is from the start where that has often happened.
+            def attempt(last: tuple[Array, _Softmax]) -> tuple[Array, _Softmax]:
+                raising = jnp.where((last[0] > 0) | (4 * overflows > i), counts[i], jnp.minimum(counts[i], 2))
+                softmax = lax.fori_loop(0, raising, functools.partial(add_keys, True), empty)
+                return last[0] + 1, lax.fori_loop(raising, counts[i], functools.partial(add_keys, False), softmax)
+
+            attempts, softmax = lax.while_loop(
+                lambda last: (last[0] == 0) | ((last[0] == 1) & last[1].overflowed()), attempt, (jnp.int32(0), empty)
+            )
+            overflows += attempts - 1
+        peak, total, output = softmax
+        return _paste(outputs, output / total, 3, i), _paste(log_totals, peak + jnp.log(total), 3, i), overflows
 
     rows = (batch, *heads.shape, queries.length)
-    empty = jnp.zeros((*rows, head_size)), jnp.zeros((*rows, 1))
-    output, log_total = lax.fori_loop(0, len(needed), attend_queries, empty)
+    start = jnp.zeros((*rows, head_size)), jnp.zeros((*rows, 1)), jnp.int32(0)
+    output, log_total, _ = lax.fori_loop(0, len(needed), attend_queries, start)
     return output, (needed, params, heads, queries, keys, values, output, log_total)
 
 
@@ -112,7 +150,7 @@ def _backward(function: LogitFunction, size: TileSize, saved: tuple, output_grad
                 lambda p, q, k: batch_logits(function, p, heads, q, k),
                 *(params, query_tile, _cut_side(keys, j, size.keys)),
             )
-            weights = jnp.exp(logits - tile_log_total)
+            weights = exp_as(logits - tile_log_total, dtype)
             weights_grad = matmul("bngqd,bnkd->bngqk", tile_grad, _cut(values, 2, j, size.keys), dtype)
             to_params, to_queries, to_keys = _floats(pull_back(weights * (weights_grad - tile_mean)))
             return (

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gptjax.attention.blockwise import TileSize
+from gptjax.attention.blockwise import TileSize, blockwise_attention
 from gptjax.attention.choice import choose_tiles
+from gptjax.attention.exponential import exp_as
+from gptjax.attention.tiles import Side
 from gptjax.model import attend
 from gptjax.model.transformer import Transformer, sequential_tokens
 from gptjax.position.base import Span
@@ -69,6 +71,42 @@ def test_tiles_that_weigh_nothing_are_skipped_and_nothing_changes(position, monk
 def test_devices_sharing_one_long_sequence_give_the_losses_of_one_device(position):
     model, ids = random_model(position), random_ids(2500)
     np.testing.assert_allclose(model.losses(ids), reference.losses(model.logits(ids), ids), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_far_key_may_outweigh_the_near_ones_by_any_amount(dtype):
+    length, tile = 160, 8
+    rng = np.random.default_rng(0)
+    values = jnp.asarray(rng.normal(size=(1, 1, length, 4)), dtype)
+
+    @jax.jit
+    def attend_with(logits):
+        side = Side(jnp.zeros((1, 1, 1, length, 1)), jnp.arange(length)[None])
+        keys, needed = side._replace(vectors=side.vectors[0]), np.tri(length // tile, dtype=bool)
+
+        def look_up(logits, head, q, k, query, key):
+            return logits[query[:, None], key]
+
+        return blockwise_attention(
+            look_up, TileSize(tile, tile), needed, logits, jnp.zeros((1, 1), int), side, keys, values
+        )[0, 0, 0]
+
+    for rows in (slice(100, 101), slice(None)):  # one row overflows, or so many that the shortcut is dropped
+        for lead in (0, 70, 86, 95, 1e4):
+            logits = np.float32(rng.normal(size=(length, length)))
+            logits[rows, 1:3] += lead
+            logits = np.where(np.tri(length), logits, np.float32(-1e30))
+            weights = np.exp(np.float64(logits) - logits.max(axis=1, keepdims=True))
+            expected = weights / weights.sum(axis=1, keepdims=True) @ np.float64(values[0, 0])
+            np.testing.assert_allclose(attend_with(logits), expected, atol=2e-5 if dtype == "float32" else 0.01)
+    logits[100, 0] = np.nan
+    assert np.flatnonzero(~np.isfinite(attend_with(logits)).all(axis=1)).tolist() == [100]
+
+
+def test_the_bfloat16_exponential_is_right_to_its_rounding():
+    exp, x = jax.jit(lambda x: exp_as(x, "bfloat16")), np.linspace(-87, 88, 200_001, dtype=np.float32)
+    np.testing.assert_allclose(np.float64(exp(x)), np.exp(np.float64(x)), rtol=2**-8 + 2e-4)
+    assert np.float64(exp(np.float32([-np.inf, -1e30, 0, 89, 1e30]))).tolist() == [0, 0, 1, np.inf, np.inf]
 
 
 def test_choice_of_path():
