@@ -1,10 +1,13 @@
 """glibc's allocator, set up for XLA, which allocates and frees one large scratch buffer in every call.
 
-By default that buffer goes back to the kernel, and faulting it in again takes a third of a step.
+By default that buffer goes back to the kernel, and faulting it in again takes a third of a step. So freed
+memory is kept. glibc still often fails to reuse an aligned block, and takes another beside it; huge pages
+make that cheap.
 """
 
 import contextlib
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 
@@ -14,6 +17,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 _NEVER, _DEFAULT_MMAP_MAX = -1, 65_536
 _LARGEST_KEPT = 2**29  # a spare copy of a larger buffer would cost too much memory
+_RESERVE = min(2**32, psutil.virtual_memory().total // 4)  # of addresses; only what is touched takes memory
 
 _ceiling: float | None = None
 
@@ -24,6 +28,7 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(_ARENA_MAX, 1)
         _GLIBC.mallopt(_TRIM_THRESHOLD, _NEVER)
         _keep_up_to(_LARGEST_KEPT)
+        _reserve_huge_pages()
 
 
 def _keep_up_to(size: int) -> None:
@@ -32,23 +37,37 @@ def _keep_up_to(size: int) -> None:
         _GLIBC.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX if accepted else 0)
 
 
+def _reserve_huge_pages() -> None:
+    """Grow the heap ahead of need: only addresses that exist can be given advice."""
+    if _GLIBC:
+        _GLIBC.malloc.restype, size = ctypes.c_void_p, _LARGEST_KEPT // 2
+        blocks = [block for _ in range(_RESERVE // size) if (block := _GLIBC.malloc(ctypes.c_size_t(size)))]
+        for block in blocks:
+            start = block - block % mmap.PAGESIZE
+            _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size + mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+            _GLIBC.free(ctypes.c_void_p(block))
+
+
 @contextlib.contextmanager
 def returning_large_blocks() -> Iterator[None]:
     """For a call that packs a large matrix again and again: each copy would be stranded until the call ends."""
     _keep_up_to(2**23)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)  # the reserve would serve any size
     try:
         yield
     finally:
         _keep_up_to(_LARGEST_KEPT)
+        _reserve_huge_pages()
 
 
 def release_stranded_memory() -> None:
-    """Call between steps. glibc often cannot reuse a freed aligned block, and takes another beside it."""
+    """Call between steps."""
     global _ceiling
     if _GLIBC:
         resident = psutil.Process().memory_info().rss
         if _ceiling is None:
             _ceiling = 1.25 * resident + 2**27
         elif resident > _ceiling:
-            _GLIBC.malloc_trim(0)
+            _GLIBC.malloc_trim(ctypes.c_size_t(_RESERVE))
             _ceiling = None

@@ -126,7 +126,7 @@ class OptimizerConfig:
 class TrainConfig:
     seq_len: Count = _field(128, "The training length, in tokens.")
     batch_size: Count = _field(16, "Sequences in a step, over all devices and hosts.")
-    accumulation: Count = _field(1, "Passes that a step's batch is split into, to save memory.")
+    accumulation: Count = _field(1, "Passes that a step's batch is split into, to save memory. A CPU may take more.")
     steps: Count = _field(1000, "Optimizer steps.")
     epochs: Positive | None = _field(None, "Passes over the training split. If set, it determines `steps`.")
     dtype: Literal["auto", "float32", "bfloat16"] = _field(

@@ -22,7 +22,7 @@ from gptjax.position.plugins import Plugin, scheme_classes
 from gptjax.position.syntax import parse
 from gptjax.runs.directory import Run
 from gptjax.training.origin import Origin
-from gptjax.training.step import step_devices
+from gptjax.training.step import split_batch, step_devices
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _require_trainable(architecture: Architecture, config: Config) -> None:
         raise UserError(f"{error} Lower train.seq_len, or give it more: learned(size=…) or (stretch=…).") from None
 
     devices = len(step_devices(train.batch_size, train.accumulation))
-    tokens = -(-train.batch_size // (devices * train.accumulation)) * train.seq_len
+    tokens = split_batch(config, devices)[1] * train.seq_len
     per_token = architecture.mlp_width + 6 * model.width
     per_token += model.heads * train.seq_len * (model.attention == "dense")
     activations = 2 * tokens * (per_token * (1 if model.remat else model.layers) + model.layers * model.width)

@@ -19,6 +19,8 @@ from gptjax.training.optimizer import learning_rate_schedule, make_optimizer
 from gptjax.training.packing import Packed, Packing, count_shares
 
 AXIS = "devices"
+CPU_PASS_TOKENS = 1024  # enough to repay adding up the gradients
+CPU_PASS_STREAM = 2**21  # tokens × layers × width: enough to repay starting a small model's kernels
 
 
 class State(NamedTuple):
@@ -42,16 +44,29 @@ def step_devices(batch_size: int, accumulation: int) -> list[jax.Device]:
     return jax.devices()[: -(-batch_size // accumulation)]
 
 
+def split_batch(config: Config, devices: int) -> tuple[int, int]:
+    """The passes of a step, and the rows that a device takes in each.
+
+    On a CPU a larger pass is no faster, and takes more memory, so there the passes are split further.
+    """
+    train, model = config.train, config.model
+    rows = -(-train.batch_size // (devices * train.accumulation))
+    if jax.default_backend() != "cpu":
+        return train.accumulation, rows
+    enough = max(CPU_PASS_TOKENS, CPU_PASS_STREAM // (model.layers * model.width)) / train.seq_len
+    fewer = next(n for n in range(1, rows + 1) if rows % n == 0 and n >= min(enough, rows))
+    return train.accumulation * rows // fewer, fewer
+
+
 class TrainingStep:
     def __init__(self, transformer: Transformer, config: Config, devices: list[jax.Device] | None = None) -> None:
         self.transformer, self.seed, self.clip_norm = transformer, config.seed, config.optimizer.clip_norm
         self.optimizer = make_optimizer(config.optimizer, config.train.steps)
         self.schedule = learning_rate_schedule(config.optimizer, config.train.steps)
 
-        batch_size, passes = config.train.batch_size, config.train.accumulation
-        devices = devices or step_devices(batch_size, passes)
+        devices = devices or step_devices(config.train.batch_size, config.train.accumulation)
         local = [i for i, device in enumerate(devices) if device.process_index == jax.process_index()]
-        rows = -(-batch_size // (len(devices) * passes))
+        passes, rows = split_batch(config, len(devices))
         # This host's rows of the global batch. Those past its end are padding, and weigh nothing.
         self.rows = np.arange(len(devices) * passes * rows).reshape(len(devices), passes, rows)[local]
         self.sharding = NamedSharding(Mesh([devices[i] for i in local], AXIS), PartitionSpec(AXIS))

@@ -10,7 +10,7 @@ from gptjax.model.transformer import sequential_tokens
 from gptjax.model.weights import flat
 from gptjax.training.optimizer import learning_rate_schedule
 from gptjax.training.state import optimizer_to_host, to_devices, to_host
-from gptjax.training.step import State, TrainingStep, fetch_metrics
+from gptjax.training.step import State, TrainingStep, fetch_metrics, split_batch
 from tests import reference
 from tests.support import random_model
 
@@ -51,6 +51,15 @@ def test_accumulation_remat_and_devices_leave_a_step_with_dropout_unchanged():
     plain = take_step(random_model(dropout=0.3))
     assert_same_step(take_step(random_model(dropout=0.3, remat=True), devices=2, **{"train.accumulation": 3}), plain)
     assert abs(take_step(random_model(dropout=0.3), seed=1)[1].loss - plain[1].loss) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("batch", "accumulation", "expected"), [(8, 1, (1, 4)), (32, 1, (4, 4)), (32, 8, (8, 2)), (20, 1, (2, 5))]
+)
+def test_a_cpu_takes_a_large_batch_in_passes_without_padding(batch, accumulation, expected):
+    shape = {"model.layers": 6, "model.width": 384, "train.seq_len": 256}
+    config = parse_config(shape | {"train.batch_size": batch, "train.accumulation": accumulation})
+    assert split_batch(config, devices=2) == expected
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
