@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from gptjax.folders import read_json, write_json
 
 END_TOKEN = "<|endoftext|>"
 FORMAT = 1
+_SLICE = 1024  # characters
 
 
 class Tokenizer(abc.ABC):
@@ -134,13 +135,27 @@ class SubwordTokenizer(Tokenizer):
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        self._slices_to_show = 512
 
     def __reduce__(self) -> tuple:  # the library's own pickle forgets `encode_special_tokens`
         return type(self), (self.definition, [self.eos_id, *self.other_end_ids], self.bos_id)
 
     @functools.cached_property
-    def _words(self) -> WordCache | None:
-        return WordCache(self._tokenizer) if keeps_words_apart(json.loads(self.definition)) else None
+    def _encode(self) -> Callable[[str], np.ndarray]:
+        by_word = keeps_words_apart(json.loads(self.definition))
+        return WordCache(self._library_ids).encode if by_word else self._encode_whole
+
+    def _library_ids(self, text: str) -> np.ndarray:
+        """One text at a time: `workers.py` says why the library's threads are not used."""
+        return np.array(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+
+    def _encode_whole(self, text: str) -> np.ndarray:
+        # The library keeps the first words that it meets. If it meets them in a long text, they lie scattered
+        # through its heap, and all later work runs at half speed. So it first sees them in short slices.
+        for at in range(0, len(text) - _SLICE, _SLICE)[: self._slices_to_show]:
+            self._library_ids(text[at : at + _SLICE])
+            self._slices_to_show -= 1
+        return self._library_ids(text)
 
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> "SubwordTokenizer":
@@ -154,10 +169,7 @@ class SubwordTokenizer(Tokenizer):
         return cls(tokenizer.to_str(), [tokenizer.get_vocab()[END_TOKEN]])
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._words is not None:
-            return [self._words.encode(text) for text in texts]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return [self._encode(text) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=True)

@@ -1,10 +1,10 @@
 """Tokenizing each distinct word once. Most of a corpus is words that have already occurred."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tokenizers
 from jaxtyping import Int
 
 _SPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # the library's \s; Python's has four more
@@ -36,8 +36,8 @@ def keeps_words_apart(definition: dict[str, Any]) -> bool:
 class WordCache(dict[str, bytes]):
     """From a word to its ids, for a tokenizer that `keeps_words_apart`."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        self._tokenizer, self._bytes = tokenizer, 0
+    def __init__(self, encode: Callable[[str], Int[np.ndarray, "T"]]) -> None:
+        self._encode_word, self._bytes = encode, 0
 
     def encode(self, text: str) -> Int[np.ndarray, "T"]:
         return np.frombuffer(b"".join(map(self.__getitem__, _WORD.findall(text))), np.int32)
@@ -46,7 +46,6 @@ class WordCache(dict[str, bytes]):
         if self._bytes > _MAX_BYTES:  # the common words soon return
             self.clear()
             self._bytes = 0
-        [encoding] = self._tokenizer.encode_batch_fast([word], add_special_tokens=False)
-        ids = self[word] = np.array(encoding.ids, np.int32).tobytes()
+        ids = self[word] = self._encode_word(word).astype(np.int32, copy=False).tobytes()
         self._bytes += 2 * len(word) + len(ids) + 150  # with the overhead of an entry
         return ids

@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gptjax.errors import UserError
@@ -60,8 +61,10 @@ def map_in_processes(function: Callable[[Any], Any], items: Iterable, count: int
 def _serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
         function = pickle.load(sys.stdin.buffer)
+        # A new thread gets a new heap. This one is riddled by loading the tokenizer, which costs a third of its speed.
+        thread = ThreadPoolExecutor(1)
         while True:
-            pickle.dump(function(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            pickle.dump(thread.submit(function, pickle.load(sys.stdin.buffer)).result(), sys.stdout.buffer)
             sys.stdout.buffer.flush()
     os._exit(0)  # a normal exit would try the broken pipe once more, and complain
 
