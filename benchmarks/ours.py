@@ -93,9 +93,11 @@ def decode(work, dtype, scratch):
     model = gptjax.load(f"hf:{work.model}", dtype=dtype)
 
     def generate():
-        return model.complete([work.prompt], max_new_tokens=work.new_tokens, temperature=0, stop_at_eos=False)[0].ids
+        prompts = [work.prompt] * work.batch
+        return model.complete(prompts, max_new_tokens=work.new_tokens, temperature=0, stop_at_eos=False)[0].ids
 
-    return {"seconds": median_seconds(generate, work.new_tokens), "ids": generate()}, lambda: None  # run.py compares
+    seconds = median_seconds(generate, work.new_tokens * work.batch)
+    return {"seconds": seconds, "ids": generate()}, lambda: None  # run.py compares the ids with the peer's
 
 
 def matrix_peak(dtype):

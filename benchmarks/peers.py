@@ -47,7 +47,7 @@ def decode(work, library, dtype, mode):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype)
-    prompt = transformers.AutoTokenizer.from_pretrained(work.model)(work.prompt, return_tensors="pt")
+    prompt = transformers.AutoTokenizer.from_pretrained(work.model)([work.prompt] * work.batch, return_tensors="pt")
     options = {"max_new_tokens": work.new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     if mode == "compiled":
         model.forward, options["cache_implementation"] = torch.compile(model.forward), "static"
@@ -55,7 +55,7 @@ def decode(work, library, dtype, mode):
     def generate():
         return model.generate(**prompt, **options)[0, -work.new_tokens :].tolist()
 
-    report(seconds=median_seconds(generate, work.new_tokens), ids=generate())
+    report(seconds=median_seconds(generate, work.new_tokens * work.batch), ids=generate())
 
 
 def shakespeare(path, dtype, mode):

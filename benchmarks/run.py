@@ -1,6 +1,7 @@
 """Times gptjax and its peers in turn, each in a process of its own, and prints a table.
 
 python benchmarks/run.py --peer-python PEERS/bin/python --shakespeare input.txt
+python benchmarks/run.py --peer-python PEERS/bin/python --wide
 python benchmarks/run.py --peer-python PEERS/bin/python --gpu
 """
 
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 from tabulate import tabulate
@@ -51,6 +53,9 @@ def fastest_peer(python, name, timeout):
 
     if name.startswith("gpu-"):
         attempt("flex" if work.position == "alibi" else "plain", "bfloat16", "compiled")
+    elif name.startswith("wide-"):
+        for library, dtype in [("transformers", "float32")] if work.kind == "decode" else product(["plain"], DTYPES):
+            attempt(library, dtype, "eager")
     elif work.kind == "decode":
         for mode in ("eager", "compiled"):
             attempt("transformers", "float32", mode)
@@ -141,16 +146,19 @@ def main():
     parser.add_argument("--peer-python", help="the Python of an environment with benchmarks/peers.txt installed")
     parser.add_argument("--shakespeare", metavar="FILE", help="Tiny Shakespeare, for the time-to-loss rows")
     parser.add_argument("--gpu", action="store_true", help="check and time the GPU path, in one round")
+    parser.add_argument("--wide", action="store_true", help="time other shapes, in one round, against eager peers")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, help="the workloads to run")
     arguments = parser.parse_args()
-    names = [name for name in WORKLOADS if name.startswith("gpu-") == arguments.gpu]
+    prefixes = ["gpu"] if arguments.gpu else ["wide"] if arguments.wide else ["step", "score", "decode"]
+    names = [name for name in WORKLOADS if name.split("-")[0] in prefixes]
+    rounds = 1 if arguments.gpu or arguments.wide else ROUNDS
     with tempfile.TemporaryDirectory() as scratch:
         peaks = {dtype: worker(sys.executable, "ours.py", "peak", dtype, scratch)["flops"] for dtype in DTYPES}
         print("Matrix products peak at", ", ".join(f"{peaks[d] / 1e9:,.0f} GFLOP/s in {d}" for d in DTYPES) + ".\n")
         rows = [
             row
             for name in (names if arguments.only is None else arguments.only)
-            for row in compare(name, arguments.peer_python, scratch, peaks, 1 if arguments.gpu else ROUNDS)
+            for row in compare(name, arguments.peer_python, scratch, peaks, rounds)
         ]
     headers = ["work", "gptjax", "GB", "of peak", "fastest peer", "peer", "GB", "ratio", *["path"] * arguments.gpu]
     if rows:

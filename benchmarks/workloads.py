@@ -35,6 +35,7 @@ class Decode:
     kind: str = "decode"
     prompt: str = "The history of the printing press begins"
     new_tokens: int = 64
+    batch: int = 1
 
 
 WORKLOADS = {
@@ -45,6 +46,12 @@ WORKLOADS = {
     "score-rope": Block("score", "rope", 4, 256, 8, length=16_384),
     "decode-gpt2": Decode("openai-community/gpt2"),
     "decode-smollm2": Decode("HuggingFaceTB/SmolLM2-135M"),
+    "wide-step-odd": Block("train", "rope", 3, 192, 3, length=333, batch=5),
+    "wide-step-batch": Block("train", "rope", 4, 128, 4, length=128, batch=128),
+    "wide-step-50k": Block("train", "rope", 4, 256, 4, length=512, batch=4, vocabulary=50_257),
+    "wide-score-50k": Block("score", "rope", 4, 256, 4, length=3001, vocabulary=50_257),
+    "wide-decode-prompt": Decode("openai-community/gpt2", prompt="It was a dark night. " * 130, new_tokens=32),
+    "wide-decode-batch": Decode("openai-community/gpt2", new_tokens=32, batch=8),
     "gpu-step-rope": Block("train", "rope", 12, 768, 12, length=1024, batch=16, vocabulary=50_304),
     "gpu-step-alibi": Block("train", "alibi", 12, 768, 12, length=1024, batch=16, vocabulary=50_304),
     "gpu-score-alibi": Block("score", "alibi", 12, 768, 12, length=16_384, vocabulary=50_304),

@@ -12,7 +12,9 @@ _READING = ("encoding", "text_field", "prompt_field", "delimiter")
 
 
 def _list(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
+    from gptjax.validation import several  # not at the top: pydantic would slow `--help`
+
+    return list(several(text))
 
 
 def _lengths(text: str) -> list[int]:

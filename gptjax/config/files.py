@@ -18,8 +18,8 @@ def find_config(name: str | Path) -> Path:
     path, shipped = Path(name).expanduser(), shipped_configs()
     if path.is_file():
         return path
-    if (bare := str(name).removeprefix("sweeps/")) in shipped:
-        return shipped[bare]
+    if str(name) in shipped:
+        return shipped[str(name)]
     raise UserError(f"{name} is neither a file nor a shipped config. {suggest(path.stem, shipped)}")
 
 

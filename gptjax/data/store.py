@@ -1,8 +1,10 @@
 """The token store: a memory-mapped corpus in the cache, named by its content and settings."""
 
+import functools
 import hashlib
 import json
 import shutil
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +22,7 @@ from gptjax.errors import UserError
 from gptjax.folders import cache_folder, read_json, sync, write_json
 
 FORMAT = 1
+_COARSEST_CLOCK = 5  # seconds; FAT keeps file times to 2
 
 
 def _id_type(tokenizer: Tokenizer) -> str:
@@ -71,6 +74,19 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def _source_digest(path: Path) -> str:
+    """A sweep asks once for each of its runs. A file's times show any edit, once their clock has ticked on."""
+    stat = path.stat()
+    if time.time() - stat.st_ctime < _COARSEST_CLOCK:
+        return file_digest(path)
+    return _remembered_digest(path.absolute(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@functools.cache
+def _remembered_digest(path: Path, stamp: tuple[int, ...]) -> str:
+    return file_digest(path)
+
+
 def cached_corpus(sources: Sequence[Sequence[SourceFile]], settings: Any, build: Builder) -> Corpus:
     """The store for these bytes and settings, built first if need be."""
 
@@ -78,7 +94,7 @@ def cached_corpus(sources: Sequence[Sequence[SourceFile]], settings: Any, build:
         return [(stat.st_size, stat.st_mtime_ns) for files in sources for stat in (f.path.stat() for f in files)]
 
     before = stamps()
-    content = [[(file.path.suffixes[-2:], file_digest(file.path)) for file in files] for files in sources]
+    content = [[(file.path.suffixes[-2:], _source_digest(file.path)) for file in files] for files in sources]
     folder = cache_folder("tokens") / hashlib.sha256(json.dumps([FORMAT, settings, content]).encode()).hexdigest()[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):

@@ -23,6 +23,10 @@ class Entry:
     def probe(self, name: str) -> list[Row]:
         return [row for row in self.probes if row["probe"] == name]
 
+    @property
+    def probe_names(self) -> list[str]:
+        return list(dict.fromkeys(row["probe"] for row in self.probes))
+
     def joined(self, other: Self) -> Self:
         """With what another evaluation of the same model adds."""
         probes = {(row["probe"], row["length"], row["depth"]): row for row in other.probes + self.probes}
@@ -100,7 +104,7 @@ def lengths_of(groups: Sequence[Group]) -> list[int]:
 
 
 def probes_of(groups: Sequence[Group]) -> list[str]:
-    return list(dict.fromkeys(row["probe"] for group in groups for entry in group.entries for row in entry.probes))
+    return list(dict.fromkeys(name for group in groups for entry in group.entries for name in entry.probe_names))
 
 
 def loss_measure(groups: Sequence[Group]) -> tuple[str, str]:

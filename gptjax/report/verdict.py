@@ -126,13 +126,21 @@ def probe_limit(entry: Entry, probe: str) -> Limit:
     return (repeat_distance if probe == "repeat" else retrieval_length)(entry.probe(probe))
 
 
+def verdict_columns(entry: Entry) -> Row:
+    """As a line of a CSV file holds it."""
+    limits = {"stable": stable_length(entry), "useful": useful_length(entry)}
+    limits |= {name: probe_limit(entry, name) for name in entry.probe_names}
+    return {f"{name}_{field}": value for name, limit in limits.items() for field, value in limit._asdict().items()}
+
+
 def verdict(entry: Entry) -> dict[str, Any]:
     """As `results.json` holds it."""
-    probes = dict.fromkeys(row["probe"] for row in entry.probes)
     return {
         "stable_length": stable_length(entry)._asdict(),
         "useful_length": useful_length(entry)._asdict(),
-        "retrieval_length": {probe: probe_limit(entry, probe)._asdict() for probe in probes if probe != "repeat"},
+        "retrieval_length": {
+            name: probe_limit(entry, name)._asdict() for name in entry.probe_names if name != "repeat"
+        },
         "repeat_distance": probe_limit(entry, "repeat")._asdict(),
         "memory_limit": {key: entry.facts[key] for key in ("cache_bytes_per_token", "cache_tokens")},
     }

@@ -11,14 +11,14 @@ from gptjax.console import log
 from gptjax.errors import UserError, suggest
 from gptjax.folders import local_path, read_json, slug, write_atomically, write_json
 from gptjax.report import figures
-from gptjax.report.entries import Entry, Group, Row, lengths_of, probes_of
+from gptjax.report.entries import Group, Row, lengths_of, probes_of
 from gptjax.report.formats import as_csv, as_latex, as_markdown
 from gptjax.report.page import Page, add
 from gptjax.report.probe_figures import probe_figure
 from gptjax.report.sections import Collection, Section, collect
 from gptjax.report.style import styled
 from gptjax.report.tables import Table, loss_table, paired_table, probe_table, verdict_table
-from gptjax.report.verdict import probe_limit, stable_length, useful_length
+from gptjax.report.verdict import verdict_columns
 
 
 def write_report(
@@ -99,7 +99,7 @@ class _SectionWriter:
         self._figure("costs", "Speed and memory", figures.costs(groups))
 
         entries = [({"label": g.label, "seed": e.facts["seed"]}, e) for g in groups for e in g.entries]
-        self._csv("verdict", [name | entry.facts | _limits(entry) for name, entry in entries])
+        self._csv("verdict", [name | entry.facts | verdict_columns(entry) for name, entry in entries])
         self._csv("loss", [name | row for name, entry in entries for row in entry.rows.values()])
         self._csv("probes", [name | row for name, entry in entries for row in entry.probes])
 
@@ -130,9 +130,3 @@ class _SectionWriter:
         records = [{key: value for key, value in row.items() if not key.startswith("block_")} for row in rows]
         if records:  # without a byte order mark, Excel misreads accents
             self.files[f"tables/{self.prefix}-{name}.csv"] = as_csv(records).encode("utf-8-sig")
-
-
-def _limits(entry: Entry) -> Row:
-    limits = {"stable": stable_length(entry), "useful": useful_length(entry)}
-    limits |= {row["probe"]: probe_limit(entry, row["probe"]) for row in entry.probes}
-    return {f"{name}_{field}": value for name, limit in limits.items() for field, value in limit._asdict().items()}

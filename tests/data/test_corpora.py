@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import threading
+import time
 
 import numpy as np
 import pyarrow
@@ -13,7 +14,7 @@ import zstandard
 
 from gptjax import UserError
 from gptjax.config.schema import STDLIB, DataConfig
-from gptjax.data import readers
+from gptjax.data import readers, store
 from gptjax.data.prepare import prepare_corpus, prepare_for_scoring
 from gptjax.data.sources import source_files
 from gptjax.data.tokenizers import ByteTokenizer
@@ -119,9 +120,12 @@ def test_prompts_are_marked(tmp_path):
     assert set(corpus.validation.targets) == {2}
 
 
-def test_an_edit_that_keeps_size_and_time_is_not_served_stale(tmp_path):
+@pytest.mark.parametrize("clock", [0, 5], ids=["old file", "new file"])
+def test_an_edit_that_keeps_size_and_time_is_not_served_stale(tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(store, "_COARSEST_CLOCK", clock)
     path = write(tmp_path, {"a.txt": "x" + prose(500)}) / "a.txt"
     before, stat = prepare(path), path.stat()
+    time.sleep(0.02)  # a tick of the file system's clock
     path.write_bytes(b"y" + path.read_bytes()[1:])
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     after = prepare(path)
