@@ -18,5 +18,11 @@ def dense_attention(
 ) -> Float[Array, "B N G Q D"]:
     logits = batch_logits(function, params, heads, queries, keys)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
+
+    # Head by head, so that `matmul` can see when there is just one row.
+    def gather(weights: Float[Array, "G Q K"], values: Float[Array, "K D"]) -> Float[Array, "G Q D"]:
+        rows = weights.reshape(-1, len(values))
+        return matmul("qk,kd->qd", rows, values, values.dtype.name).reshape(*weights.shape[:2], -1)
+
     # The softmax's division comes after the product, where there are fewer numbers to divide.
-    return matmul("bngqk,bnkd->bngqd", weights, values, values.dtype.name) / weights.sum(axis=-1, keepdims=True)
+    return jax.vmap(jax.vmap(gather))(weights, values) / weights.sum(axis=-1, keepdims=True)

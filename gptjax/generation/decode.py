@@ -98,7 +98,7 @@ def decode(
 ) -> Iterator[Step]:
     """Yields up to `steps` times a new token for every prompt. Prompts are padded on the right."""
     architecture, lengths = transformer.architecture, np.array([len(prompt) for prompt in prompts], np.int32)
-    ids = np.zeros((len(prompts), round_up(int(lengths.max()), steps_per_doubling=2)), np.int32)
+    ids = np.zeros((len(prompts), round_up(int(lengths.max()))), np.int32)
     for row, prompt in zip(ids, prompts, strict=True):
         row[: len(prompt)] = prompt
 

@@ -52,6 +52,7 @@ class LayerCache(NamedTuple):
             return jax.vmap(write_row)(old, new, slot)
 
         cache = LayerCache(self.keys.map_tokens(write, keys), write(self.values, values, 2), self.stop)
+        cache = jax.lax.optimization_barrier(cache)  # or XLA writes twice, once for each use, and copies the cache
         if not self._is_ring(span) or keys.length == 1:
             return cache.keys, cache.values, cache
         # Several new tokens overwrite slots that the first of them still needs.
