@@ -8,10 +8,10 @@ def get_config():
     config.model.layers = 4
     config.model.heads = 4
     config.model.width = 128
-    config.optimizer.learning_rate = 0.014
+    config.optimizer.learning_rate = 0.016
     config.optimizer.beta1 = 0.9
     config.optimizer.beta2 = 0.99
-    config.train.batch_size = 32
-    config.train.steps = 1000
+    config.train.batch_size = 48
+    config.train.steps = 640
     config.train.eval_every = 1000
     return config
