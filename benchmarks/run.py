@@ -8,7 +8,6 @@ python benchmarks/run.py --peer-python PEERS/bin/python --gpu
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,39 +16,38 @@ from itertools import product
 from pathlib import Path
 
 from tabulate import tabulate
+from turns import Worker, keep_fastest, take_turns
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 DTYPES = ("float32", "bfloat16")
-ROUNDS = 3
-WORTH_COMPILING = 1.5  # a library this much slower than the best, in eager mode, is not also compiled
+ROUNDS_TO_CHOOSE, ROUNDS = 3, 9
+IN_THE_RUNNING = 2  # a peer's mode that takes this many times as long as the best is dropped, and not compiled
 PEER_TIMEOUT = 240
 
 
-def worker(python, script, *arguments, timeout=None):
-    """The figures that a worker reports, and the seconds that its whole process took."""
+def run_once(python, script, *arguments):
+    """The figures that a script reports, and the seconds that its whole process took."""
     start = time.perf_counter()
-    result = subprocess.run([python, HERE / script, *arguments], capture_output=True, text=True, timeout=timeout)
+    result = subprocess.run([python, HERE / script, *arguments], capture_output=True, text=True)
     if result.returncode:
-        raise RuntimeError(result.stderr.strip().splitlines()[-1] if result.stderr.strip() else result.returncode)
-    figures = json.loads(result.stdout.splitlines()[-1]) | {"process": time.perf_counter() - start}
-    shown = {name: round(value, 4) for name, value in figures.items() if isinstance(value, float)}
-    print(" ", script, *arguments[:4], shown, file=sys.stderr)
-    return figures
+        raise RuntimeError(result.stderr)
+    return json.loads(result.stdout.splitlines()[-1]) | {"process": time.perf_counter() - start}
 
 
-def fastest_peer(python, name, timeout):
-    """Tries the peers' modes, and returns the best one's name and figures."""
-    work, results = WORKLOADS[name], {}
+def fastest_peer(python, name):
+    """The worker of the peers' best mode, or None if none can do the work."""
+    work, peers = WORKLOADS[name], []
 
     def attempt(*mode):
         try:
-            results[mode] = worker(python, "peers.py", name, *mode, timeout=timeout)
-        except (RuntimeError, subprocess.TimeoutExpired) as error:
-            print("  peers.py", name, *mode, f"fails: {error!s:.100}", file=sys.stderr)
+            peers.append(Worker(python, "peers.py", name, *mode, timeout=90 if "gpu" in name else PEER_TIMEOUT))
+        except RuntimeError as error:
+            print(" ", name, *mode, f"fails: {error!s:.100}", file=sys.stderr)
+        peers[:] = keep_fastest(peers, IN_THE_RUNNING)
 
-    def best(modes):
-        return min(modes, key=lambda mode: results[mode]["seconds"])
+    def best_dtype(candidates):
+        return min(candidates, key=lambda peer: peer.median).arguments[2]
 
     if name.startswith("gpu-"):
         attempt("flex" if work.position == "alibi" else "plain", "bfloat16", "compiled")
@@ -65,45 +63,47 @@ def fastest_peer(python, name, timeout):
             # Those two build all of ALiBi's logits, which takes 8.6 GB a copy at 16k.
             for dtype in DTYPES if library == "plain" or name != "score-alibi" else DTYPES[1:]:
                 attempt(library, dtype, "eager")
-        limit = WORTH_COMPILING * results[best(results)]["seconds"]
+        take_turns(peers, ROUNDS_TO_CHOOSE - 1 if work.kind == "train" else 0)
         for library in libraries:
-            if modes := [mode for mode in results if mode[0] == library and results[mode]["seconds"] <= limit]:
-                attempt(library, best(modes)[1], "compiled")
+            if own := [peer for peer in peers if peer.arguments[1] == library]:
+                attempt(library, best_dtype(own), "compiled")
         if work.kind == "score":  # FlexAttention has no backward pass on a CPU
-            attempt("flex", best(results)[1], "compiled")
-    return (best(results), results[best(results)]) if results else (None, None)
+            attempt("flex", best_dtype(peers), "compiled")
+    if len(peers) > 1:
+        for peer in peers:
+            peer.seconds.clear()
+        take_turns(peers, ROUNDS_TO_CHOOSE)
+    return keep_fastest(peers, 1)[0] if peers else None
 
 
-def median_of(runs):
-    return runs[0] | {"seconds": statistics.median(run["seconds"] for run in runs)}
-
-
-def compare(name, peer_python, scratch, peaks, rounds):
+def compare(name, peer_python, scratch, peaks):
     work = WORKLOADS[name]
     if work.kind == "score":
-        worker(sys.executable, "ours.py", name, "prepare", scratch)
+        run_once(sys.executable, "ours.py", name, "prepare", scratch)
     dtypes = {"train": ["auto"], "score": DTYPES, "decode": ["float32"]}[work.kind] if "gpu" not in name else ["auto"]
-    mode, peer = (
-        fastest_peer(peer_python, name, PEER_TIMEOUT if "gpu" not in name else 90) if peer_python else (None, None)
-    )
-    ours, theirs = {dtype: [] for dtype in dtypes}, [peer] * bool(mode)
-    for number in range(rounds):  # in turn, so that a slow minute of the machine falls on both
-        for dtype in dtypes:
-            ours[dtype].append(worker(sys.executable, "ours.py", name, dtype, scratch))
-        if mode and number < rounds - 1:
-            theirs.append(worker(peer_python, "peers.py", name, *mode))
+    peer = fastest_peer(peer_python, name) if peer_python else None
+    theirs = None
+    if peer and "gpu" in name:  # JAX takes most of a GPU's memory, so there the two cannot both stay alive
+        take_turns([peer], ROUNDS)
+        theirs = peer.finish()
+    ours = [Worker(sys.executable, "ours.py", name, dtype, scratch) for dtype in dtypes]
+    rivals = [*ours, peer] if peer and not theirs else ours
+    for worker in rivals:
+        worker.seconds.clear()
+    take_turns(rivals, ROUNDS)
+    theirs = theirs or (peer and peer.finish())
 
     def show(seconds):
         return f"{1 / seconds:.1f} tokens/s" if work.kind == "decode" else f"{1000 * seconds:,.1f} ms"
 
-    for result in map(median_of, ours.values()):
+    for result in (worker.finish() for worker in ours):
         share = f"{work.flops / result['seconds'] / peaks[result['dtype']]:.0%}" if work.kind != "decode" else ""
         row = [f"{name}, {result['dtype']}", show(result["seconds"]), f"{result['gigabytes']:.1f}", share]
-        if mode:
-            peer = median_of(theirs)
-            assert result.get("ids") == peer.get("ids"), "greedy decoding differs from the peer's"
-            row += [" ".join(mode), show(peer["seconds"]), f"{peer['gigabytes']:.1f}"]
-            row.append(f"{peer['seconds'] / result['seconds']:.2f}×")
+        if peer:
+            assert result.get("ids") == theirs.get("ids"), "greedy decoding differs from the peer's"
+            row += [" ".join(peer.arguments[1:]), show(theirs["seconds"]), f"{theirs['gigabytes']:.1f}"]
+            row.append(f"{theirs['seconds'] / result['seconds']:.2f}×")
+        print(" ", *row, file=sys.stderr)
         yield row + [""] * (8 - len(row)) + [result.get("path", "")] * ("gpu" in name)
 
 
@@ -126,7 +126,7 @@ def shakespeare(text, peer_python):
     rows, peer_seconds = [], None
     if peer_python:
         peers = {
-            dtype: worker(peer_python, "peers.py", "shakespeare", "plain", dtype, "eager", text) for dtype in DTYPES
+            dtype: run_once(peer_python, "peers.py", "shakespeare", "plain", dtype, "eager", text) for dtype in DTYPES
         }
         rows += [[f"nanoGPT's recipe, {dtype}", peer["process"], peer["loss"], ""] for dtype, peer in peers.items()]
         peer_seconds = min(peer["process"] for peer in peers.values())
@@ -145,20 +145,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", help="the Python of an environment with benchmarks/peers.txt installed")
     parser.add_argument("--shakespeare", metavar="FILE", help="Tiny Shakespeare, for the time-to-loss rows")
-    parser.add_argument("--gpu", action="store_true", help="check and time the GPU path, in one round")
-    parser.add_argument("--wide", action="store_true", help="time other shapes, in one round, against eager peers")
+    parser.add_argument("--gpu", action="store_true", help="check and time the GPU path")
+    parser.add_argument("--wide", action="store_true", help="time other shapes against eager peers")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, help="the workloads to run")
     arguments = parser.parse_args()
     prefixes = ["gpu"] if arguments.gpu else ["wide"] if arguments.wide else ["step", "score", "decode"]
     names = [name for name in WORKLOADS if name.split("-")[0] in prefixes]
-    rounds = 1 if arguments.gpu or arguments.wide else ROUNDS
     with tempfile.TemporaryDirectory() as scratch:
-        peaks = {dtype: worker(sys.executable, "ours.py", "peak", dtype, scratch)["flops"] for dtype in DTYPES}
+        peaks = {dtype: run_once(sys.executable, "ours.py", "peak", dtype, scratch)["flops"] for dtype in DTYPES}
         print("Matrix products peak at", ", ".join(f"{peaks[d] / 1e9:,.0f} GFLOP/s in {d}" for d in DTYPES) + ".\n")
         rows = [
             row
             for name in (names if arguments.only is None else arguments.only)
-            for row in compare(name, arguments.peer_python, scratch, peaks, rounds)
+            for row in compare(name, arguments.peer_python, scratch, peaks)
         ]
     headers = ["work", "gptjax", "GB", "of peak", "fastest peer", "peer", "GB", "ratio", *["path"] * arguments.gpu]
     if rows:

@@ -1,11 +1,14 @@
 """The work that gptjax and its peers are timed on. This imports neither, so both environments can read it."""
 
 import json
+import os
 import resource
 import statistics
 import sys
 import time
 from dataclasses import dataclass
+
+IN_TURNS, TURN_SECONDS = "BENCHMARK_TURNS", 0.7
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,22 @@ WORKLOADS = {
 
 
 def median_seconds(work, calls=1, budget=3.0):
-    """Of one call, after a warm-up: at least three samples, and more until `budget` seconds are spent."""
+    """Of one call, after a warm-up. Under `turns.py`, each line of input starts a turn, whose median is printed."""
+
+    def sample(at_least, seconds):
+        samples = []
+        while len(samples) < at_least or sum(samples) < seconds:
+            start = time.perf_counter()
+            work()
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples) / calls
+
     work()
-    samples = []
-    while len(samples) < 3 or sum(samples) < budget:
-        start = time.perf_counter()
-        work()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) / calls
+    if IN_TURNS not in os.environ:
+        return sample(3, budget)
+    for _ in sys.stdin:
+        print(IN_TURNS, sample(1, TURN_SECONDS), flush=True)
+    return None
 
 
 def peak_gigabytes():
