@@ -34,7 +34,7 @@ def keeps_words_apart(definition: dict[str, Any]) -> bool:
 
 
 class WordCache(dict[str, bytes]):
-    """From a word to its ids, for a tokenizer that `keeps_words_apart`."""
+    """From a word to its ids, for a tokenizer that `keeps_words_apart`. `encode` gives int32."""
 
     def __init__(self, encode: Callable[[str], Int[np.ndarray, "T"]]) -> None:
         self._encode_word, self._bytes = encode, 0
@@ -46,6 +46,6 @@ class WordCache(dict[str, bytes]):
         if self._bytes > _MAX_BYTES:  # the common words soon return
             self.clear()
             self._bytes = 0
-        ids = self[word] = self._encode_word(word).astype(np.int32, copy=False).tobytes()
+        ids = self[word] = self._encode_word(word).tobytes()
         self._bytes += 2 * len(word) + len(ids) + 150  # with the overhead of an entry
         return ids

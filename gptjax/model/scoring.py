@@ -36,7 +36,7 @@ def require_room_to_score(architecture: Architecture, length: int) -> None:
 def _mesh_for(architecture: Architecture, length: int) -> Mesh:
     """All devices, or on a CPU all but one if the window is very long.
 
-    While every thread of its pool is busy, XLA keeps about 5 kB for each tile of attention until the call
+    While every thread of its pool is busy, XLA keeps up to 5 kB for each tile of attention until the call
     ends, and that grows with the square of the length. One idle thread frees it as it goes.
     """
     config, mesh = architecture.config, local_mesh()
