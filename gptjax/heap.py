@@ -16,6 +16,7 @@ import psutil
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 _NEVER, _DEFAULT_MMAP_MAX = -1, 65_536
+_MADV_HUGEPAGE = 14  # from mman.h; the mmap module has it only if Python was built with it
 _LARGEST_KEPT = 2**29  # a spare copy of a larger buffer would cost too much memory
 _RESERVE = min(2**32, psutil.virtual_memory().total // 4)  # of addresses; only what is touched takes memory
 
@@ -44,7 +45,7 @@ def _reserve_huge_pages() -> None:
         blocks = [block for _ in range(_RESERVE // size) if (block := _GLIBC.malloc(ctypes.c_size_t(size)))]
         for block in blocks:
             start = block - block % mmap.PAGESIZE
-            _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size + mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+            _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size + mmap.PAGESIZE), _MADV_HUGEPAGE)
             _GLIBC.free(ctypes.c_void_p(block))
 
 
