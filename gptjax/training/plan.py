@@ -97,7 +97,9 @@ def _require_trainable(architecture: Architecture, config: Config) -> None:
         raise UserError(f"{error} Lower train.seq_len, or give it more: learned(size=…) or (stretch=…).") from None
 
     devices = len(step_devices(train.batch_size, train.accumulation))
-    tokens = split_batch(config, devices)[1] * train.seq_len
+    passes, rows = split_batch(config, devices)
+    tokens = rows * train.seq_len
+    batch = 8 * passes * tokens  # an id and a weight for each token
     per_token = architecture.mlp_width + 6 * model.width
     per_token += model.heads * train.seq_len * (model.attention == "dense")
     activations = 2 * tokens * (per_token * (1 if model.remat else model.layers) + model.layers * model.width)
@@ -105,7 +107,7 @@ def _require_trainable(architecture: Architecture, config: Config) -> None:
     state = 4 * architecture.matrix_weights * (4 if config.optimizer.name == "adamw" else 3)
     sharing = min(devices, jax.local_device_count()) if jax.default_backend() == "cpu" else 1
     runtime.require_memory(
-        sharing * (state + activations),
+        sharing * (state + activations + batch),
         f"Training {architecture.matrix_weights / 1e6:,.1f}M weights on {train.batch_size} × {train.seq_len} tokens",
         "Choose a smaller model, batch or length, or set train.accumulation or model.remat.",
     )

@@ -53,9 +53,10 @@ def split_batch(config: Config, devices: int) -> tuple[int, int]:
     rows = -(-train.batch_size // (devices * train.accumulation))
     if jax.default_backend() != "cpu":
         return train.accumulation, rows
-    enough = max(CPU_PASS_TOKENS, CPU_PASS_STREAM // (model.layers * model.width)) / train.seq_len
-    fewer = next(n for n in range(1, rows + 1) if rows % n == 0 and n >= min(enough, rows))
-    return train.accumulation * rows // fewer, fewer
+    tokens = max(CPU_PASS_TOKENS, CPU_PASS_STREAM // (model.layers * model.width))
+    enough = min(-(-tokens // train.seq_len), rows)
+    fewer = next((n for n in range(enough, 8 * enough) if rows % n == 0), enough)  # without padding, if it can be
+    return train.accumulation * -(-rows // fewer), fewer
 
 
 class TrainingStep:

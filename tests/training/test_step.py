@@ -54,9 +54,10 @@ def test_accumulation_remat_and_devices_leave_a_step_with_dropout_unchanged():
 
 
 @pytest.mark.parametrize(
-    ("batch", "accumulation", "expected"), [(8, 1, (1, 4)), (32, 1, (4, 4)), (32, 8, (8, 2)), (20, 1, (2, 5))]
+    ("batch", "accumulation", "expected"),
+    [(8, 1, (1, 4)), (32, 1, (4, 4)), (32, 8, (8, 2)), (20, 1, (2, 5)), (202, 1, (26, 4))],
 )
-def test_a_cpu_takes_a_large_batch_in_passes_without_padding(batch, accumulation, expected):
+def test_a_cpu_takes_a_large_batch_in_passes(batch, accumulation, expected):
     shape = {"model.layers": 6, "model.width": 384, "train.seq_len": 256}
     config = parse_config(shape | {"train.batch_size": batch, "train.accumulation": accumulation})
     assert split_batch(config, devices=2) == expected
