@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 from ours import stepper
-from run import worker
+from run import run_once
 from tabulate import tabulate
 from workloads import median_seconds, report
 
@@ -65,7 +65,7 @@ def main():
         return
     # The workers go first: a child's peak memory starts from its parent's.
     scored = {
-        name: worker(sys.executable, "schemes.py", name, "--worker", f"--length={arguments.length}")
+        name: run_once(sys.executable, "schemes.py", name, "--worker", f"--length={arguments.length}")
         for name in arguments.schemes
         if arguments.length and name != "learned"
     }
