@@ -29,6 +29,8 @@ from gptjax.devices.mesh import AXIS, Cluster
 from gptjax.inference import decode, memory, scoring
 from gptjax.inference.placement import layer_kernels, transformer_for
 from gptjax.inference.sampling import Sampler
+from gptjax.inference.scorer import Scorer, batch_scores
+from gptjax.model.cache import empty_cache
 from gptjax.model.transformer import cross_entropy
 from gptjax.model.weights import narrow_weights, nested, weight_shapes
 from gptjax.position.base import Tokens, sequential_tokens
@@ -150,11 +152,18 @@ def scoring_of(changes, device, devices, length=None):
     """One window for each device, or divided among them, as `score_windows` would have it."""
     transformer, weights = placed(changes, device, devices)
     length = length or min(transformer.architecture.position.max_length or 16_384, 16_384)
-    scorer = scoring.Scorer(transformer, cross_entropy, device, Mesh(devices, AXIS))
-    scorer, rows, order = scoring.plan_batches(scorer, length, len(devices))
-    ids, counts = (shaped((n, len(order)), np.int32, devices) for n in (rows, 1))
-    traced = scoring.batch_scores.trace(scorer, weights, ids, ids, Tokens(counts, counts, counts, ids))
-    return traced, memory.scoring_bytes(transformer, device, 1, length, scorer.in_chunks)
+    scorer, cache = Scorer(transformer, cross_entropy, device, Mesh(devices, AXIS)), ()
+    if in_chunks := memory.scores_in_chunks(transformer, device, length):
+        rows, size = len(devices), memory.CHUNK
+        cache = jax.eval_shape(lambda: empty_cache(transformer.architecture, rows, length, "bfloat16"))
+        by_row = NamedSharding(scorer.mesh, PartitionSpec(AXIS))
+        cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), cache)
+    else:
+        scorer, rows, shares = scoring.plan_batches(scorer, length, len(devices))
+        size = shares.size
+    ids, counts = (shaped((n, size), np.int32, devices) for n in (rows, 1))
+    traced = batch_scores.trace(scorer, weights, cache, ids, None, ids, Tokens(counts, counts, counts, ids))
+    return traced, memory.scoring_bytes(transformer, device, 1, length, in_chunks)
 
 
 def decoding(changes, device, devices):

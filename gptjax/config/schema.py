@@ -107,7 +107,9 @@ class ModelConfig:
     )
     dropout: Rate = _field(0.0, "On the embedding and on each block's two outputs.")
     remat: bool = _field(False, "Recompute each block in the backward pass, to save memory.")
-    attention: Literal["auto", "dense", "blockwise", "cudnn", "splash"] = _field("auto", "The attention kernel.")
+    attention: Literal["auto", "dense", "banded", "blockwise", "cudnn", "splash"] = _field(
+        "auto", "The attention kernel."
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "model.")

@@ -55,6 +55,9 @@ class Cpu(Device):
         """While all its threads are busy, XLA keeps up to 5 kB a tile until the call ends. An idle one frees it."""
         return devices - (devices > 1 and attention_pairs / self.tile_size(length) ** 2 > MAX_TILES_ON_ALL_CORES)
 
+    def streams(self, length: int, memory_share: float) -> bool:
+        return length > 2**15 and memory_share < 0.5
+
     def call(self, compiled: Callable[..., Any], *arguments: Any, many_logits: bool = False) -> Any:
         if _heap:
             _heap.trim_if_grown()

@@ -82,6 +82,10 @@ class Device:
         """How many of the host's devices should score a window with that many query-key pairs."""
         return devices
 
+    def streams(self, length: int, memory_share: float) -> bool:
+        """Whether to score a window that would fit in chunks, if they take that share of its memory."""
+        return False
+
     def call(self, compiled: Callable[..., Any], *arguments: Any, many_logits: bool = False) -> Any:
         """Run one training step, or one batch of scoring."""
         return compiled(*arguments)

@@ -11,6 +11,7 @@ from gptjax.data.tokenizers import Ids, Tokenizer
 from gptjax.inference.decode import decode
 from gptjax.inference.language_model import LanguageModel
 from gptjax.inference.sampling import Sampler
+from gptjax.inference.scoring import last_places
 from gptjax.model.loss import loss_and_choice
 
 TOKENS_IN_A_BATCH, MAX_BATCH = 2**14, 16  # of prompts that are answered together
@@ -26,15 +27,15 @@ class Answer(NamedTuple):
     given: str
 
 
-def _scores(model: LanguageModel, examples: Sequence[Example], **options: Any) -> list[np.ndarray]:
+def answer_scores(model: LanguageModel, examples: Sequence[Example], **options: Any) -> list[np.ndarray]:
     """For each example's last tokens, the loss and the greedy choice."""
-    last, windows = max(example.answer_length for example in examples), [example.ids for example in examples]
-    scores = dict(model.score(windows, last=last, score=loss_and_choice, **options))
-    return [scores[number] for number in range(len(examples))]
+    windows, wanted = [x.ids for x in examples], [last_places(x.ids, x.answer_length) for x in examples]
+    return model.score(windows, wanted=wanted, score=loss_and_choice, **options)
 
 
 def answer_losses(model: LanguageModel, examples: Sequence[Example], **options: Any) -> list[np.ndarray]:
-    return [x.of_answers(scores)[:, 0] for x, scores in zip(examples, _scores(model, examples, **options), strict=True)]
+    scores = answer_scores(model, examples, **options)
+    return [example.of_answers(own)[:, 0] for example, own in zip(examples, scores, strict=True)]
 
 
 def continuation(tokenizer: Tokenizer, prompt: Ids, ids: Sequence[int] | Ids) -> str:
@@ -42,7 +43,9 @@ def continuation(tokenizer: Tokenizer, prompt: Ids, ids: Sequence[int] | Ids) ->
     return tokenizer.decode([*prompt[-1:], *ids])[len(tokenizer.decode(prompt[-1:])) :]
 
 
-def matched_answers(model: LanguageModel, examples: Sequence[Example], **options: Any) -> list[Answer]:
+def matched_answers(
+    model: LanguageModel, examples: Sequence[Example], scores: Sequence[np.ndarray] = ()
+) -> list[Answer]:
     """Greedy decoding gives an answer exactly if each of its tokens is the likeliest, so one pass will do.
 
     That pass knows a wrong answer only up to its first wrong token. Of several answers, the first wrong one is shown.
@@ -62,12 +65,14 @@ def matched_answers(model: LanguageModel, examples: Sequence[Example], **options
         texts = question, continuation(model.tokenizer, prompt, expected), given + "…" * (known < len(expected))
         return Answer(sum(right), len(right), example.of_answers(scores)[:, 0], *texts)
 
-    return list(map(judged, examples, _scores(model, examples, **options)))
+    return list(map(judged, examples, scores or answer_scores(model, examples)))
 
 
-def written_answers(model: LanguageModel, examples: Sequence[Example], tokens: int, **options: Any) -> list[Answer]:
+def written_answers(
+    model: LanguageModel, examples: Sequence[Example], tokens: int, scores: Sequence[np.ndarray] = ()
+) -> list[Answer]:
     """RULER's scoring: the facts that the model names, in any case, within so many greedy tokens."""
-    answers = matched_answers(model, examples, **options)
+    answers = matched_answers(model, examples, scores)
     # Where the model would write the right answer itself, it need not be run again.
     to_write = [n for n, x in enumerate(examples) if answers[n].right < answers[n].asked or x.answer_length > tokens]
     texts = dict(zip(to_write, _write(model, [examples[n] for n in to_write], tokens), strict=True))

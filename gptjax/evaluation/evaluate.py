@@ -165,7 +165,7 @@ def _run(journal: Journal, jobs: Sequence[tuple[_Subject, Job]], models: Sequenc
 
     announced = [job._replace(work=functools.partial(work, subject, job)) for subject, job in jobs]
     for row, (subject, _) in zip(journal.run("Scoring", announced), jobs, strict=True):
-        subject.rows.append(row)
+        subject.rows.extend(row.get("rows", [row]))
 
 
 def _assembled(settings: Row, subjects: Sequence[_Subject]) -> Results:

@@ -17,6 +17,7 @@ from gptjax.errors import UserError
 from gptjax.hf.tokenizer import named_bos_id
 from gptjax.inference.complete import GenerationOptions, complete
 from gptjax.inference.language_model import LanguageModel
+from gptjax.inference.scoring import last_places
 from gptjax.model.loss import loss_and_choice
 from gptjax.system.console import progress
 from gptjax.system.folders import digest
@@ -55,12 +56,14 @@ class HarnessModel(TemplateLM):
         if (longest := max((len(continuation) for *_, continuation in requests), default=0)) > self.max_length:
             raise UserError(f"A continuation has {longest:,} tokens, and max_length is {self.max_length:,}.")
         pairs = {n: (context or [self.prefix_token_id], ids) for n, (_, context, ids) in enumerate(requests) if ids}
-        numbers, results = list(pairs), [(0.0, True)] * len(requests)
+        results = [(0.0, True)] * len(requests)
         windows = [np.array(context + ids, np.int32)[-self.max_length - 1 :] for context, ids in pairs.values()]
         with progress("Scoring", sum(len(window) - 1 for window in windows)) as advance:
-            for place, scores in self.model.score(windows, score=loss_and_choice, advance=advance) if windows else ():
-                losses, choices = scores[-len(ids := pairs[numbers[place]][1]) :].T
-                results[numbers[place]] = -float(losses.sum(dtype=np.float64)), bool((choices == ids).all())
+            asked = [ids for _, ids in pairs.values()]
+            wanted = [last_places(window, len(ids)) for window, ids in zip(windows, asked, strict=True)]
+            scores = self.model.score(windows, wanted=wanted, score=loss_and_choice, advance=advance) if windows else []
+        for number, ids, own in zip(pairs, asked, scores, strict=True):
+            results[number] = -float(own[:, 0].sum(dtype=np.float64)), bool((own[:, 1] == ids).all())
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:

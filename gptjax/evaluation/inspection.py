@@ -121,7 +121,10 @@ def _needle_trials(
     if not (isinstance(task, Probe) and task.has_depth) or task.answer_tokens:
         task = parse_task("needle")(model.tokenizer, haystack)
     try:
-        examples = task_examples(task, ProbeSettings(trials=trials), length + 1, NEEDLE_DEPTH)
+        examples = [
+            task_examples(task, each, length + 1, [NEEDLE_DEPTH])[0]
+            for each in ProbeSettings(trials=trials).generators()
+        ]
     except Unscorable:
         return []
     found = []

@@ -58,7 +58,7 @@ class Journal:
 
         row = job.work(advance_within)
         advance_within(left)
-        if self.folder and row.get("status") != "out_of_memory":  # another try may have more
+        if self.folder and row.get("rows", [row])[0].get("status") != "out_of_memory":  # another try may have more
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self._path(job), {"format": FORMAT, "row": row})
         return row

@@ -54,9 +54,8 @@ def marking_job(
         return tuple(Window(block.document, max(start, 0), end, first) for start in starts)  # type: ignore[return-value]
 
     def losses(windows: Sequence[Window], advance: Advance) -> list[np.ndarray]:
-        last = max(window.targets for window in windows)
-        scores = dict(key_model.score([window.ids(key_text) for window in windows], last=last, advance=advance))
-        return [scores[number][-window.targets :] for number, window in enumerate(windows)]
+        ids, wanted = [window.ids(key_text) for window in windows], [window.places for window in windows]
+        return key_model.score(ids, wanted=wanted, advance=advance)
 
     def mark(advance: Advance) -> Row:
         key_model.require_sound()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gptjax.data.corpus import Documents
 from gptjax.evaluation.design import Design
 from gptjax.evaluation.jobs import Advance, Job
-from gptjax.evaluation.measure import loss_figures, measure, position_bins
+from gptjax.evaluation.measure import loss_figures, measure
 from gptjax.evaluation.protocols import Window
 from gptjax.evaluation.status import Unscorable, require_finite, status_of
 from gptjax.inference.language_model import LanguageModel
@@ -36,7 +36,7 @@ def loss_jobs(
             measured = measure(model, text, windows, by_position, advance=advance)
             require_finite(measured.loss, length)
             row |= loss_figures(measured, text, windows, model.train_length, design.block_starts(windows))
-            row |= {"bins": position_bins(measured, model.train_length)} if by_position else {}
+            row |= {"bins": measured.bins} if by_position else {}
         return row
 
     for length in reversed(lengths):

@@ -10,13 +10,15 @@ from jaxtyping import Float, Int
 from gptjax.data.corpus import Documents
 from gptjax.evaluation.protocols import Window
 from gptjax.inference.language_model import LanguageModel
+from gptjax.results.entries import Row
 from gptjax.results.statistics import interval
+
+TOKENS_IN_A_BIN, MOST_FROM_A_WINDOW = 2048, 64  # sampled for the loss by position
 
 
 class Measurement(NamedTuple):
     losses: Float[np.ndarray, "targets"]  # in the order of the windows
-    by_position: Float[np.ndarray, "T"]  # summed over the full windows
-    full_windows: int
+    bins: list[dict[str, Any]]  # the loss by position, if it was asked for
 
     @property
     def loss(self) -> float:
@@ -26,18 +28,50 @@ class Measurement(NamedTuple):
 def measure(
     model: LanguageModel, documents: Documents, windows: Sequence[Window], by_position: bool = False, **options: Any
 ) -> Measurement:
-    length = max(window.length for window in windows)
-    alike = len({(window.length, window.targets) for window in windows}) == 1
-    last = windows[0].targets if alike and not by_position else None
-    ends = np.cumsum([window.targets for window in windows])
-    losses, sums, full = np.empty(ends[-1], np.float32), np.zeros(length), 0
-    ids = [window.ids(documents) for window in windows]
-    for number, window_losses in model.score(ids, last=last, **options):
-        targets = windows[number].targets
-        losses[ends[number] - targets : ends[number]] = window_losses[-targets:]
-        if by_position and len(window_losses) == length:
-            sums, full = sums + window_losses, full + 1
-    return Measurement(losses[np.concatenate([window.counted for window in windows])], sums, full)
+    length, wanted = max(window.length for window in windows), [window.places for window in windows]
+    edges = _bin_edges(length, model.train_length)
+    full = [number for number, window in enumerate(windows) if by_position and window.length == length]
+    is_all_scored = all(windows[number].targets == length for number in full)
+    count = length if is_all_scored else min(-(-TOKENS_IN_A_BIN // len(full)), MOST_FROM_A_WINDOW)
+    samples = {number: _sample(edges, count, np.random.default_rng(number)) for number in full}
+    for number, places in samples.items():
+        wanted[number] = np.union1d(wanted[number], places)
+    scores = model.score([window.ids(documents) for window in windows], wanted=wanted, **options)
+    losses = np.concatenate([own[-w.targets :][w.counted] for own, w in zip(scores, windows, strict=True)])
+    sampled = [scores[number][np.searchsorted(wanted[number], places)] for number, places in samples.items()]
+    return Measurement(losses, _bins(edges, count, np.array(sampled, np.float64)) if full else [])
+
+
+def _bin_edges(length: int, train_length: int) -> Int[np.ndarray, "bins+1"]:
+    """Bins widen geometrically, three to a doubling, with an edge at the training length."""
+    edges = np.round(train_length * 2.0 ** (np.arange(-90, 90) / 3)).clip(0, length).astype(int)
+    return np.unique([0, *edges, length])
+
+
+def _sample(edges: Int[np.ndarray, "bins+1"], count: int, generator: np.random.Generator) -> Int[np.ndarray, "places"]:
+    """In each bin, all places or `count` evenly spaced ones, from a random start."""
+    widths = np.diff(edges)
+    counts, shifts = np.minimum(widths, count), generator.integers(widths)
+    bins = zip(edges[:-1], widths, counts, shifts, strict=True)
+    return np.concatenate([start + (shift + width * np.arange(n)) // n for start, width, n, shift in bins])
+
+
+def _bins(edges: Int[np.ndarray, "bins+1"], count: int, losses: Float[np.ndarray, "windows places"]) -> list[Row]:
+    """The intervals are over windows."""
+
+    def figures(start: int, end: int, own: Float[np.ndarray, "windows places"]) -> Row:
+        low, high = interval(own.sum(axis=1), np.full(len(own), own.shape[1]))
+        return {
+            "start": start,
+            "end": end,
+            "tokens": own.size,
+            "loss": own.mean().item(),
+            "loss_low": low,
+            "loss_high": high,
+        }
+
+    by_bin = np.split(losses, np.cumsum(np.minimum(np.diff(edges), count))[:-1], axis=1)
+    return list(map(figures, edges[:-1].tolist(), edges[1:].tolist(), by_bin))
 
 
 def loss_figures(
@@ -65,19 +99,3 @@ def loss_figures(
         "block_tokens": tokens.tolist(),
         "block_bytes": sizes.tolist(),
     }
-
-
-def position_bins(measurement: Measurement, train_length: int) -> list[dict[str, Any]]:
-    """Bins that widen geometrically, three to a doubling, with an edge at the training length."""
-    length = len(measurement.by_position)
-    edges = np.round(train_length * 2.0 ** (np.arange(-90, 90) / 3)).clip(0, length).astype(int)
-    edges = np.unique([0, *edges, length]).tolist()
-    return [
-        {
-            "start": start,
-            "end": end,
-            "tokens": (end - start) * measurement.full_windows,
-            "loss": float(measurement.by_position[start:end].mean() / measurement.full_windows),
-        }
-        for start, end in zip(edges, edges[1:], strict=False)
-    ]

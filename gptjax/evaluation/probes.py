@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
+import jax
 import numpy as np
 import pydantic
 
@@ -15,7 +16,7 @@ from gptjax.data.tasks.catalogue import RULER, TaskMaker, parse_probe
 from gptjax.data.tasks.probe import Probe
 from gptjax.data.tokenizers import ByteTokenizer, Tokenizer
 from gptjax.errors import UserError
-from gptjax.evaluation.answers import answer_losses, continuation, matched_answers, written_answers
+from gptjax.evaluation.answers import Answer, answer_scores, continuation, matched_answers, written_answers
 from gptjax.evaluation.jobs import Advance, Job
 from gptjax.evaluation.repeat import repeat_figures
 from gptjax.evaluation.status import Unscorable, require_finite, status_of
@@ -25,6 +26,8 @@ from gptjax.results.entries import Row
 from gptjax.results.schema import PROBE_FIGURES
 from gptjax.results.statistics import interval, share_interval
 from gptjax.validation import Few, Seed, check_fields
+
+TOKENS_AT_ONCE = 2**24  # of the prompts that exist together
 
 
 @dataclass(frozen=True)
@@ -64,35 +67,35 @@ class ProbeSettings:
 def probe_jobs(
     model: LanguageModel, names: Row, text: Haystack, settings: ProbeSettings, lengths: list[int]
 ) -> Iterator[Job]:
-    """`names` are the fields that each row starts with."""
+    """`names` are the fields that each row starts with. A job's `rows` are those of one length, by depth."""
 
-    def row_of(probe: str, task: Task | None, length: int, depth: float | None, advance: Advance) -> Row:
-        row = names | {"length": length, "probe": probe, "depth": depth, "trials": settings.trials}
-        row |= {"metric": "exact_match" if task else "loss_gain", **dict.fromkeys(PROBE_FIGURES)}
-        with status_of(row):
+    def rows_of(probe: str, task: Task | None, length: int, depths: list, advance: Advance) -> Row:
+        common = names | {"length": length, "probe": probe, "depth": None, "trials": settings.trials}
+        common |= {"metric": "exact_match" if task else "loss_gain", **dict.fromkeys(PROBE_FIGURES)}
+        figures: list[Row] = [{}] * len(depths)
+        with status_of(common):
             model.require_sound()
             model.architecture.require_length(length)
             if task:
-                row |= task_figures(model, task, task_examples(task, settings, length, depth), length, advance=advance)
+                figures = task_figures(model, task, settings, length, [depth or 0.0 for depth in depths], advance)
             else:
-                figures = repeat_figures(model, text, settings.generators(), length, depth or 0, advance=advance)
-                require_finite(figures["value"], length)
-                row |= figures
-        return row
+                figures = repeat_figures(model, text, settings.generators(), length, depths, advance=advance)
+        return {"rows": [common | {"depth": depth} | own for depth, own in zip(depths, figures, strict=True)]}
 
     # Without a length that it trained at, a failure could not be told from never having learnt the task.
     lengths = [model.train_length] * (lengths[0] > model.train_length) + lengths
     for probe, task in settings.tasks(model, text).items():
         depths = np.linspace(0, 1, settings.depths).tolist() if not task or task.has_depth else [None]
-        passes = 1 if task and not isinstance(task, Probe) else 2
-        for length, depth in itertools.product(lengths, depths):
+        passes = len(depths) * (1 if task and not isinstance(task, Probe) else 2)
+        for length in lengths:
             cost = passes * settings.trials * length, forward_flops(model.architecture, length)
-            yield Job([names, probe, length, depth], *cost, functools.partial(row_of, probe, task, length, depth))
+            yield Job([names, probe, length], *cost, functools.partial(rows_of, probe, task, length, depths))
 
 
-def task_examples(task: Task, settings: ProbeSettings, length: int, depth: float | None) -> list[Example]:
+def task_examples(task: Task, generator: np.random.Generator, length: int, depths: Sequence[float]) -> list[Example]:
+    """Of one trial."""
     try:
-        examples = [task.example(generator, length, depth or 0.0) for generator in settings.generators()]
+        examples = task.examples(generator, length, depths)
     except UserError as error:  # a `char` vocabulary may lack the task's characters
         raise Unscorable("unsupported", str(error).partition(", which")[0] + ".") from None
     if (needed := max(map(task.length_of, examples))) > length:
@@ -100,37 +103,65 @@ def task_examples(task: Task, settings: ProbeSettings, length: int, depth: float
     return examples
 
 
-def task_figures(model: LanguageModel, task: Task, examples: Sequence[Example], length: int, **options: Any) -> Row:
-    """`example` is for the results' own field of that name."""
-    if tokens := task.answer_tokens:
-        options["request_length"] = length  # as in writing, for scalings that depend on it
-        answers = written_answers(model, examples, tokens, **options)
-    else:
-        answers = matched_answers(model, examples, **options)
+def task_figures(
+    model: LanguageModel, task: Task, settings: ProbeSettings, length: int, depths: Sequence[float], advance: Advance
+) -> list[Row]:
+    """For each depth. `example` is for the results' own field of that name."""
+    tokens, generators, count = task.answer_tokens, settings.generators(), len(depths)
+    options = {"advance": advance, "request_length": length if tokens else None}  # as in writing, for some scalings
+    answers, control_nats, shown = list[Answer](), list[float](), None
+    at_once = max(TOKENS_AT_ONCE // (length * count), jax.local_device_count())
+    for start in range(0, len(generators), at_once):
+        trials = [task_examples(task, each, length, depths) for each in generators[start : start + at_once]]
+        examples, shown = list(itertools.chain(*trials)), shown or show_example(trials[0][0], model.tokenizer)
+        controls = _controls(model, examples)
+        asked = list(itertools.chain(*zip(examples, controls, strict=True))) if controls else examples
+        scores = answer_scores(model, asked, family=len(asked) // len(trials), **options)
+        require_finite(sum(own[:, 0].sum() for own in scores), length)
+        if controls:
+            control_nats += [_nats(x.of_answers(own)[:, 0]) for x, own in zip(controls, scores[1::2], strict=True)]
+            scores = scores[::2]
+        answers += (
+            written_answers(model, examples, tokens, scores) if tokens else matched_answers(model, examples, scores)
+        )
+    has_gain = len(control_nats) == len(answers)
+    return [
+        _shares(answers[n::count])
+        | {"metric": "facts_named" if tokens else "exact_match", "example": shown}
+        | (_gain(answers[n::count], control_nats[n::count]) if has_gain else {})
+        for n in range(count)
+    ]
+
+
+def _nats(losses: np.ndarray) -> float:
+    return float(losses.sum(dtype=np.float64))
+
+
+def _controls(model: LanguageModel, examples: Sequence[Example]) -> list[Example]:
+    """With other facts in their needles, if they have any."""
+    try:
+        controls = [example.control() for example in examples if example.control]
+    except UserError:  # a `char` vocabulary may lack the other facts' characters
+        return []
+    longest = max((len(control.ids) - 1 for control in controls), default=0)
+    return controls if longest <= (model.architecture.position.max_length or longest) else []
+
+
+def _shares(answers: Sequence[Answer]) -> Row:
     right, asked = np.array([answer[:2] for answer in answers]).T
-    nats = np.array([answer.nats.sum(dtype=np.float64) for answer in answers])
-    require_finite(nats.sum(), length)
     bounds = [*share_interval(int(right.sum()), int(asked.sum()))]
     if asked.max() > 1:  # one trial's answers are not independent
         bounds += [end for end in interval(right, asked) if end is not None]
     figures: Row = {"value": float(right.sum() / asked.sum()), "value_low": min(bounds), "value_high": max(bounds)}
-    figures |= {"metric": "facts_named" if tokens else "exact_match", "answers": int(asked.sum())}
-    figures["transcripts"] = [
+    transcripts = [
         {"question": x.question, "expected": x.expected, "answer": x.given, "score": x.right / x.asked} for x in answers
     ]
-    return figures | _gain(model, examples, nats, **options) | {"example": show_example(examples[0], model.tokenizer)}
+    return figures | {"answers": int(asked.sum()), "transcripts": transcripts}
 
 
-def _gain(model: LanguageModel, examples: Sequence[Example], nats: np.ndarray, **options: Any) -> Row:
+def _gain(answers: Sequence[Answer], control_nats: Sequence[float]) -> Row:
     """The answer's log-probability with its needles, less that with other facts in them."""
-    try:
-        controls = [example.control() for example in examples if example.control]
-    except UserError:  # a `char` vocabulary may lack the other facts' characters
-        return {}
-    if not controls or max(len(x.ids) for x in controls) - 1 > (model.architecture.position.max_length or 2**62):
-        return {}
-    gains = np.array([x.sum(dtype=np.float64) for x in answer_losses(model, controls, **options)]) - nats
-    require_finite(gains.sum(), len(controls[0].ids))
+    gains = np.subtract(control_nats, [_nats(answer.nats) for answer in answers])
     low, high = interval(gains, np.ones(len(gains), int))
     return {"answer_gain": float(gains.mean()), "answer_gain_low": low, "answer_gain_high": high}
 

@@ -29,6 +29,11 @@ class Window(NamedTuple):
         return self.end - self.first_target
 
     @property
+    def places(self) -> Int[np.ndarray, "targets"]:
+        """Of the tokens read, those from which the targets are predicted."""
+        return np.arange(self.length - self.targets, self.length)
+
+    @property
     def counted(self) -> Bool[np.ndarray, "targets"]:
         return np.ones(self.targets, bool) if self.keys is None else self.keys
 

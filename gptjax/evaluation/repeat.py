@@ -1,5 +1,6 @@
 """The repeat probe: does an earlier copy of a span lower its loss? It needs no skill at answering."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from gptjax.data.tasks.base import Example, Haystack, excerpt, excerpt_start
 from gptjax.evaluation.answers import answer_losses
-from gptjax.evaluation.status import Unscorable
+from gptjax.evaluation.status import Unscorable, require_finite
 from gptjax.inference.language_model import LanguageModel
 from gptjax.results.statistics import MIN_BLOCKS, interval
 
@@ -39,13 +40,31 @@ def repeat_figures(
     text: Haystack,
     generators: Sequence[np.random.Generator],
     length: int,
-    depth: float,
+    depths: Sequence[float],
     **options: Any,
-) -> dict[str, Any]:
-    span = min(max(model.train_length // 4, 2), MAX_SPAN)
-    examples, distance = repeat_examples(text, model.tokenizer.opening, generators, length, depth, span)
-    seen, unseen = np.mean(answer_losses(model, examples, **options), axis=1, dtype=np.float64).reshape(-1, 2).T
-    distinct = min(len(seen), (len(text) - length) // span + 1)  # a short text has room for few spans
-    ends = interval(unseen - seen, np.ones(len(seen), int)) if distinct >= MIN_BLOCKS else (None, None)
-    gain = {"value": float((unseen - seen).mean()), "value_low": ends[0], "value_high": ends[1], "distance": distance}
-    return gain | {"distinct_trials": distinct, "loss_seen": float(seen.mean()), "loss_unseen": float(unseen.mean())}
+) -> list[dict[str, Any]]:
+    """For each depth."""
+    span, opening = min(max(model.train_length // 4, 2), MAX_SPAN), model.tokenizer.opening
+    by_depth, distances = zip(
+        *(repeat_examples(text, opening, copy.deepcopy(generators), length, d, span) for d in depths), strict=True
+    )
+    examples = [twin for n in range(len(generators)) for own in by_depth for twin in own[2 * n : 2 * n + 2]]
+    losses = np.mean(answer_losses(model, examples, family=2 * len(depths), **options), axis=1, dtype=np.float64)
+    require_finite(losses.sum(), length)
+    distinct = min(len(generators), (len(text) - length) // span + 1)  # a short text has room for few spans
+
+    def figures(seen: np.ndarray, unseen: np.ndarray, distance: int) -> dict[str, Any]:
+        ends = interval(unseen - seen, np.ones(len(seen), int)) if distinct >= MIN_BLOCKS else (None, None)
+        gain = {
+            "value": float((unseen - seen).mean()),
+            "value_low": ends[0],
+            "value_high": ends[1],
+            "distance": distance,
+        }
+        return gain | {
+            "distinct_trials": distinct,
+            "loss_seen": float(seen.mean()),
+            "loss_unseen": float(unseen.mean()),
+        }
+
+    return list(map(figures, *losses.reshape(len(generators), -1, 2).T, distances))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -147,7 +147,7 @@ class LanguageModel:
             [layers[n] if n in layers else np.full(shape, np.nan, np.float32) for n in range(config.layers)]
         )
 
-    def score(self, windows: Sequence[np.ndarray], **options: Any) -> Iterator[tuple[int, np.ndarray]]:
+    def score(self, windows: Sequence[np.ndarray], **options: Any) -> list[np.ndarray]:
         """See `score_windows`."""
         return score_windows(self.transformer, self.device_weights, windows, **options)
 
@@ -156,7 +156,7 @@ class LanguageModel:
         """The loss of each of ids[1:] in nats, all in one window, in memory linear in its length."""
         ids = self._checked(ids)
         self.require_sound()
-        return next(self.score([ids], request_length=len(ids)))[1] if len(ids) > 1 else np.zeros(0, np.float32)
+        return self.score([ids], request_length=len(ids))[0] if len(ids) > 1 else np.zeros(0, np.float32)
 
     @local.explaining_memory("Generating", decode.ADVICE)
     def complete(

@@ -36,21 +36,22 @@ def logits_bytes(transformer: Transformer, device: Device, tokens: int) -> int:
     return 4 * vocab_size * tokens // -(-tokens // device.loss_chunk(vocab_size))
 
 
-def scoring_bytes(transformer: Transformer, device: Device, rows: int, length: int, in_chunks: bool = False) -> int:
+def scoring_bytes(transformer: Transformer, device: Device, rows: int, length: int, caches: int = 0) -> int:
+    """With `caches`, in chunks."""
     architecture, item = transformer.architecture, jnp.dtype(transformer.dtype).itemsize
-    queries, width = min(length, CHUNK) if in_chunks else length, architecture.config.width
+    queries, width = min(length, CHUNK) if caches else length, architecture.config.width
     mlp = rows * queries * (4 * architecture.mlp_up_width + item * architecture.mlp_width)
     attention = rows * queries * (4 + item) * architecture.qkv_width
     attention += attention_bytes(transformer, rows, queries, length)[0]
     work = max(mlp, attention, logits_bytes(transformer, device, rows * length)) + 8 * rows * queries * width
-    kept = in_chunks * rows * (cache_bytes(architecture, length, transformer.dtype) + 4 * length * width)
+    kept = caches * rows * cache_bytes(architecture, length, transformer.dtype)
     return weight_bytes(transformer) + work + kept
 
 
 def scores_in_chunks(transformer: Transformer, device: Device, length: int) -> bool:
-    """Only if need be: a flash kernel serves whole windows alone, and a cache of every layer is large too."""
-    whole = scoring_bytes(transformer, device, 1, length)
-    return whole > HEADROOM * device.memory and scoring_bytes(transformer, device, 1, length, in_chunks=True) < whole
+    """If need be, since a flash kernel serves whole windows alone. Or if few layers keep all their keys."""
+    whole, in_chunks = (scoring_bytes(transformer, device, 1, length, caches) for caches in (0, 1))
+    return in_chunks < whole and (whole > HEADROOM * device.memory or device.streams(length, in_chunks / whole))
 
 
 def require_room_to_score(transformer: Transformer, length: int, in_chunks: bool = False) -> None:

@@ -1,82 +1,28 @@
-"""The loss of every token of many windows, on all of this host's devices."""
+"""The losses of many windows: which go together in a call, and whether whole or in chunks."""
 
 import collections
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Float, Int
 
 from gptjax.devices import local
-from gptjax.devices.device import Device
-from gptjax.devices.mesh import AXIS, local_mesh, replicate
+from gptjax.devices.mesh import local_mesh, replicate
 from gptjax.inference import memory
 from gptjax.inference.placement import layer_kernels, round_up
-from gptjax.inference.prefill import prefill
-from gptjax.kernels.base import Keys, Queries, in_order, map_tokens
+from gptjax.inference.scorer import Call, Request, Scorer, SequenceParallel
+from gptjax.inference.streaming import CACHES_OF_A_FAMILY, readings, rows_to_stream, stream
 from gptjax.kernels.blockwise import Blockwise
+from gptjax.kernels.library import LibraryKernel
 from gptjax.model.architecture import Architecture
-from gptjax.model.cache import empty_cache
-from gptjax.model.loss import TokenScore, token_scores
-from gptjax.model.transformer import Transformer, Weights, cross_entropy, head_matrix
-from gptjax.position.base import Params, Tokens
-from gptjax.position.combined import LayerPosition
+from gptjax.model.flops import forward_flops
+from gptjax.model.loss import TokenScore
+from gptjax.model.transformer import Transformer, Weights, cross_entropy, places_needed
 
 MIN_LENGTH_TO_SPLIT = 2048  # a shorter sequence is scored sooner by one device
-
-
-class SequenceParallel(Blockwise):
-    """Each device has some of a sequence's tokens, and attends from those to the keys of all devices."""
-
-    def __call__(self, position: LayerPosition, params: tuple[Params, ...], queries: Queries, keys: Keys) -> Array:
-        keys = map_tokens(lambda x, axis: jax.lax.all_gather(x, AXIS, axis=axis, tiled=True), keys)
-        return super().__call__(position, params, queries, in_order(keys) if position.carries else keys)
-
-
-def _mesh_for(architecture: Architecture, length: int) -> Mesh:
-    # A bias that does not fade is computed for all heads at once, and holds up to six times as much memory.
-    unbounded = (layer for layer in architecture.position.layers if not (layer.span or layer.is_recurrent))
-    layers = (6 if layer.uses("bias") and not layer.fades else 1 for layer in unbounded)
-    pairs = sum(layers) * architecture.config.heads * length**2 / 2
-    return local_mesh(local.device().scoring_devices(jax.local_device_count(), pairs, length))
-
-
-class Scorer(NamedTuple):
-    """All that a compiled call is specialised to."""
-
-    transformer: Transformer
-    score: TokenScore
-    device: Device
-    mesh: Mesh
-    in_chunks: bool = False
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def batch_scores(scorer: Scorer, *arguments: PyTree) -> Array:
-    """Devices divide the rows or, under `SequenceParallel`, the tokens of each row."""
-    transformer, score, device, mesh, in_chunks = scorer
-    architecture, dtype = transformer.architecture, transformer.dtype
-
-    def on_device(weights: Weights, inputs: Array, targets: Array, tokens: Tokens) -> Array:
-        if in_chunks:
-            cache = empty_cache(architecture, len(inputs), inputs.shape[1], dtype)
-            hidden, _ = prefill(transformer, weights, inputs, tokens.total[:, 0], cache)
-        else:
-            hidden, _ = transformer.run(weights, inputs, tokens)
-        hidden = hidden[:, -targets.shape[1] :].reshape(targets.size, -1)
-        chunk = device.loss_chunk(architecture.vocab_size)
-        scores = token_scores(score, dtype, chunk, head_matrix(weights), hidden, targets.ravel())
-        return scores.reshape(*targets.shape, *scores.shape[1:])
-
-    is_split = isinstance(transformer.kernel, SequenceParallel)
-    rows = PartitionSpec(None, AXIS) if is_split else PartitionSpec(AXIS)
-    # One row of positions serves every row, so that biases are computed once for the batch.
-    shared = rows if is_split else PartitionSpec()
-    specs = PartitionSpec(), rows, rows, Tokens(shared, shared, shared, rows)  # type: ignore[arg-type]
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(*arguments)
+LEAST_FLOPS_TO_SHARE = 2e11  # a smaller saving does not pay for compiling the chunks
+CHUNKS_TO_SHARE, LEAST_CHUNK = 16, 64
 
 
 def score_windows(
@@ -84,78 +30,126 @@ def score_windows(
     weights: Weights,
     windows: Sequence[Int[np.ndarray, "T+1"]],
     *,
-    last: int | None = None,
+    wanted: Sequence[Int[np.ndarray, "wanted"]] | None = None,
+    family: int = 1,
     score: TokenScore = cross_entropy,
     request_length: int | None = None,
     advance: Callable[[int], None] = lambda tokens: None,
-) -> Iterator[tuple[int, Float[np.ndarray, "T"]]]:
-    """Each window's number and the losses of window[1:], in no fixed order. `weights` are replicated.
+) -> list[Float[np.ndarray, "wanted ..."]]:
+    """For each window, the losses of window[1:], or of those at its `wanted` places, which ascend.
 
-    With `last`, only that many losses of each are needed. `score` puts other figures in the place of the loss.
+    Each `family` of consecutive windows may begin alike. `score` puts other figures in the place of the loss.
     """
-    longest, device = max(map(len, windows)) - 1, local.device()
-    transformer.architecture.require_length(longest)
+    architecture, longest, device = transformer.architecture, max(map(len, windows)) - 1, local.device()
+    architecture.require_length(longest)
     memory.require_room_to_score(transformer, longest, memory.scores_in_chunks(transformer, device, longest))
-
-    if (mesh := _mesh_for(transformer.architecture, longest)) != local_mesh():
-        weights = replicate(weights, mesh)
-
+    wanted = wanted or [np.arange(len(window) - 1) for window in windows]
+    requests = [
+        Request(number, ids, places, places_needed(architecture, places), request_length or len(ids) - 1)
+        for number, (ids, places) in enumerate(zip(windows, wanted, strict=True))
+    ]
+    pairs = _attention_pairs(architecture, longest, max(map(len, wanted)))
+    mesh = local_mesh(device.scoring_devices(jax.local_device_count(), pairs, longest))
+    scorer = Scorer(transformer, score, device, mesh)
     longest = max(longest, (request_length or 0) - 1)  # so that one request's windows share compiled code
-    by_length = collections.defaultdict(list)
-    for number, window in enumerate(windows):
+
+    parts: list[list[np.ndarray]] = [[] for _ in windows]
+
+    def unpack(call: Call) -> None:
+        for request, places, scores in zip(call.requests, call.places, np.asarray(call.scores), strict=False):
+            if len(found := np.intersect1d(places, request.wanted, return_indices=True)[1]):
+                parts[request.number].append(scores[found])
+        advance(call.tokens)
+
+    in_flight: list[Call] = []
+    for call in _calls(scorer, weights, requests, family, longest):
+        in_flight.append(call)
+        if len(in_flight) > 1:  # the devices work on the next call while this one is unpacked
+            unpack(in_flight.pop(0))
+    unpack(*in_flight)
+    return list(map(np.concatenate, parts))
+
+
+def last_places(window: Int[np.ndarray, "T+1"], count: int) -> Int[np.ndarray, "count"]:
+    """Those from which the window's last `count` tokens are predicted."""
+    return np.arange(max(len(window) - 1 - count, 0), len(window) - 1)
+
+
+def _attention_pairs(architecture: Architecture, length: int, wanted: int) -> float:
+    """A bias that does not fade is computed for all heads at once, and holds up to six times as much memory."""
+    layers = architecture.position.layers
+    queries = [length / 2] * (len(layers) - 1) + [min(wanted, length / 2)]
+    costs = [0 if x.span or x.is_recurrent else 6 if x.uses("bias") and not x.fades else 1 for x in layers]
+    return architecture.config.heads * length * float(np.dot(queries, costs))
+
+
+def _calls(scorer: Scorer, weights: Weights, requests: Sequence[Request], family: int, longest: int) -> Iterator[Call]:
+    transformer, _, device, _ = scorer
+    if chunk := _chunk_to_share(scorer, requests, family, longest):
+        yield from _streamed(scorer, weights, requests, family, longest, chunk)
+        return
+    alike = collections.defaultdict(list)
+    for request in requests:
         # Compiling for a new length takes longer than scoring a few thousand tokens of padding.
-        short = max(round_up(len(window) - 1, steps_per_doubling=1), 512)
-        by_length[min(short, longest if len(windows) > 1 else round_up(longest))].append(number)
-
-    def unpack(batch: list[int], order: np.ndarray, result: Array) -> Iterator[tuple[int, np.ndarray]]:
-        losses = np.empty((len(result), len(order), *result.shape[2:]), np.float32)
-        losses[:, order[-result.shape[1] :]] = np.asarray(result)
-        for row, number in enumerate(batch):
-            advance(len(windows[number]) - 1)
-            yield number, losses[row, : len(windows[number]) - 1][-(last or 0) :]
-
-    in_flight: collections.deque[tuple[list[int], np.ndarray, Array]] = collections.deque()
-    for length, numbers in by_length.items():
-        scorer, rows, order = plan_batches(Scorer(transformer, score, device, mesh), length, len(numbers))
-        shortest = min(len(windows[number]) for number in numbers) - 1
-        kept = (
-            min(round_up(last + length - shortest, steps_per_doubling=1), length)
-            if last and scorer.transformer is transformer
-            else len(order)
-        )
-        for start in range(0, len(numbers), rows):
-            batch = numbers[start : start + rows]
-            ids, total = np.zeros((rows, len(order) + 1), np.int32), np.ones((rows, len(order)), np.int32)
-            for row, number in enumerate(batch):
-                ids[row, : len(windows[number])] = windows[number]
-                total[row] = request_length or len(windows[number]) - 1
-            transformer.architecture.require_ids(ids)
-            tokens = Tokens(order[None], order[None], order[None], total)  # type: ignore[arg-type]
-            arguments = scorer, weights, ids[:, order], ids[:, order + 1][:, -kept:], tokens
-            many_logits = kept > 2 * device.loss_chunk(transformer.architecture.vocab_size)
-            in_flight.append((batch, order, device.call(batch_scores, *arguments, many_logits=many_logits)))
-            if len(in_flight) > 1:  # the devices work on the next batch while this one is unpacked
-                yield from unpack(*in_flight.popleft())
-    yield from unpack(*in_flight.popleft())
+        length = max(round_up(request.length, steps_per_doubling=1), 512)
+        length = min(length, longest if len(requests) > 1 else round_up(longest))
+        alike[length, length > 512 and 2 * len(request.needed) > length].append(request)
+    for (length, _), group in alike.items():
+        if memory.scores_in_chunks(transformer, device, length):
+            yield from _streamed(scorer, weights, group, 1, length, memory.CHUNK)
+        else:
+            yield from _whole(scorer, weights, group, length)
 
 
-def plan_batches(scorer: Scorer, length: int, windows: int) -> tuple[Scorer, int, Int[np.ndarray, "T"]]:
-    """The scorer to use, the rows of a batch, and the order in which a row's tokens are laid out."""
+def _chunk_to_share(scorer: Scorer, requests: Sequence[Request], family: int, length: int) -> int | None:
+    """None if the first family shares too little. A flash kernel would lose more, since it cannot read a cache."""
+    transformer, _, device, mesh = scorer
+    if family == 1 or any(isinstance(kernel, LibraryKernel) for kernel in layer_kernels(transformer, length)):
+        return None
+    room = memory.HEADROOM * device.memory / (mesh.size if device.shares_memory else 1)
+    chunk = min(max(round_up(length, steps_per_doubling=1) // CHUNKS_TO_SHARE, LEAST_CHUNK), memory.CHUNK)
+    read = chunk * sum(1 for _ in readings([[request] for request in requests[:family]], chunk))
+    saved = 0.85 * sum(request.length for request in requests[:family]) - read  # chunks cost a little more
+    flops = saved * len(requests) / family * forward_flops(transformer.architecture, min(length, memory.CHUNK))
+    fits = memory.scoring_bytes(transformer, device, 1, length, CACHES_OF_A_FAMILY) < room
+    return chunk if fits and flops > LEAST_FLOPS_TO_SHARE else None
+
+
+def _streamed(
+    scorer: Scorer, weights: Weights, requests: Sequence[Request], family: int, length: int, chunk: int
+) -> Iterator[Call]:
+    families = len(requests) // family
+    scorer = scorer._replace(mesh=local_mesh(min(scorer.mesh.size, families)))  # an idle row would hold a cache too
+    rows, weights = rows_to_stream(scorer, length, chunk, families, family > 1), replicate(weights, scorer.mesh)
+    for start in range(0, len(requests), rows * family):
+        batches = [requests[start + member : start + rows * family : family] for member in range(family)]
+        yield from stream(scorer, weights, batches, rows, length, chunk)
+
+
+def _whole(scorer: Scorer, weights: Weights, requests: Sequence[Request], length: int) -> Iterator[Call]:
+    (scorer, rows, shares), weights = plan_batches(scorer, length, len(requests)), replicate(weights, scorer.mesh)
+    counts = (np.isin(shares, r.needed).sum(axis=1).max() if len(shares) > 1 else len(r.needed) for r in requests)
+    most = int(max(counts))
+    picks = 8 if most <= 8 else round_up(most)
+    for start in range(0, len(requests), rows):
+        batch = requests[start : start + rows]
+        yield scorer.call(weights, batch, rows, shares, picks if 4 * picks <= 3 * shares.shape[1] else None)[0]
+
+
+def plan_batches(scorer: Scorer, length: int, windows: int) -> tuple[Scorer, int, Int[np.ndarray, "shares T"]]:
+    """The scorer to use, the rows of a batch, and a row's tokens: all together, or each device's share."""
     transformer, device, devices = scorer.transformer, scorer.device, scorer.mesh.size
     kernels, layers = {*layer_kernels(transformer, length)}, transformer.architecture.position.layers
-    in_chunks = memory.scores_in_chunks(transformer, device, length)
     # Features and mixing run along the whole sequence, and static loops know a window's tiles only in a whole one.
-    stays_whole = in_chunks or any(
-        x.uses("features") or x.uses("mixing_sites") or (x.span and device.static_loops) for x in layers
-    )
+    stays_whole = any(x.uses("features") or x.uses("mixing_sites") or (x.span and device.static_loops) for x in layers)
     is_worthwhile = length >= MIN_LENGTH_TO_SPLIT and (windows < devices or length > 4 * device.scoring_tokens)
     can_split = devices > 1 and not stays_whole and len(kernels) == 1
     if can_split and is_worthwhile and isinstance(kernel := kernels.pop(), Blockwise):
         # Tiles are dealt out in turn: later queries have more keys, and no device should get all of those.
         tiles = np.arange(length + -length % (kernel.tile * devices), dtype=np.int32).reshape(-1, devices, kernel.tile)
         split = transformer.clone(kernel=SequenceParallel(**vars(kernel)))
-        return scorer._replace(transformer=split), 1, tiles.swapaxes(0, 1).ravel()
+        return scorer._replace(transformer=split), 1, tiles.swapaxes(0, 1).reshape(devices, -1)
     rows = min(max(device.scoring_tokens // length, 1), 2 ** (-(-windows // devices) - 1).bit_length())
     while rows > 1 and memory.scoring_bytes(transformer, device, rows, length) > memory.HEADROOM * device.memory:
         rows //= 2
-    return scorer._replace(in_chunks=in_chunks), devices * rows, np.arange(length, dtype=np.int32)
+    return scorer, devices * rows, np.arange(length, dtype=np.int32)[None]

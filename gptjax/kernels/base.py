@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from gptjax.devices.device import Device
 from gptjax.position.base import NEVER, Params
@@ -105,6 +105,11 @@ def map_tokens(function: Callable[..., Array], side: _Side, *others: _Side) -> _
 
 def slice_tokens(side: _Side, start: int, stop: int) -> _Side:
     return map_tokens(lambda x, axis: jax.lax.slice_in_dim(x, start, stop, axis=axis), side)
+
+
+def pick(x: Array, picks: Int[Array, "B Q"], axis: int = 1) -> Array:
+    """Some tokens of each row. A pick past the end is padding, and gives the last."""
+    return jnp.take_along_axis(x, jnp.expand_dims(picks, [n for n in range(1, x.ndim) if n != axis]), axis, "clip")
 
 
 def in_order(keys: Keys) -> Keys:

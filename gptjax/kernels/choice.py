@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from gptjax.devices.device import Device
 from gptjax.errors import UserError
+from gptjax.kernels.banded import Banded
 from gptjax.kernels.base import Kernel, Keys, Queries, Workload
 from gptjax.kernels.blockwise import Blockwise
 from gptjax.kernels.cudnn import Cudnn
@@ -14,7 +15,7 @@ from gptjax.kernels.splash import Splash
 from gptjax.position.base import Params
 from gptjax.position.combined import LayerPosition
 
-KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Cudnn, Splash, Dense, Blockwise)}  # best first
+KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Cudnn, Splash, Banded, Dense, Blockwise)}  # best first
 
 
 @dataclass(frozen=True)

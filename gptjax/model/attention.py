@@ -5,9 +5,9 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from gptjax.kernels.base import Kernel, Keys, Queries, in_order, map_rows
+from gptjax.kernels.base import Kernel, Keys, Queries, in_order, map_rows, map_tokens, pick
 from gptjax.kernels.dense import Dense
 from gptjax.kernels.recurrence import Recurrence
 from gptjax.model.cache import LayerCache
@@ -23,9 +23,15 @@ class Attention(Layer):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T W"], tokens: Tokens, params: tuple[Params, ...], cache: LayerCache | None, mix: Mixer
+        self,
+        x: Float[Array, "B T W"],
+        tokens: Tokens,
+        params: tuple[Params, ...],
+        cache: LayerCache | None,
+        mix: Mixer,
+        picks: Int[Array, "B Q"] | None = None,
     ) -> tuple[Float[Array, "B T W"], LayerCache | None]:
-        """`params` has the parameters of each of this layer's position schemes."""
+        """`params` has the parameters of each of this layer's position schemes. `picks` are the only queries."""
         architecture, config = self.architecture, self.architecture.config
         position, linear = architecture.position.layer(self.layer), functools.partial(Linear, architecture, self.dtype)
         (batch, length, width), heads, kv_heads = x.shape, config.heads, architecture.kv_heads
@@ -45,8 +51,11 @@ class Attention(Layer):
             # A scheme's hooks see one sequence, so `map_rows` maps them over the batch.
             previous = cache and cache.latest_features(tokens, position.span)
             features = mix.features(map_rows(functools.partial(position.features, params), x, tokens, previous), x)
-            output, cache = self._attend(position, params, q, k, v, Context(tokens, features), cache)
-        output = output.reshape(batch, length, -1)
+            context, own_picks = Context(tokens, features), None if position.span else picks
+            output, cache = self._attend(position, params, q, k, v, context, cache, own_picks)
+        if picks is not None and (position.span or position.is_recurrent):  # their time is linear anyway
+            output = pick(output, picks)
+        output = jax.lax.collapse(output, 2, 4)
         return linear(size=width, bias="out" in config.biases, is_output=True, name="out")(output), cache
 
     @nn.nowrap
@@ -59,6 +68,7 @@ class Attention(Layer):
         v: Float[Array, "B T N D"],
         context: Context,
         cache: LayerCache | None,
+        picks: Int[Array, "B Q"] | None,
     ) -> tuple[Float[Array, "B T H D"], LayerCache | None]:
         def by_group(q: Float[Array, "B T H D"], dtype: str = self.dtype) -> Float[Array, "B N G T D"]:
             return q.astype(dtype).swapaxes(1, 2).reshape(len(q), k.shape[2], -1, q.shape[1], q.shape[3])
@@ -75,6 +85,8 @@ class Attention(Layer):
             )
         if position.uses("normalise_output"):
             queries = queries._replace(own_values=keys.values)
+        if picks is not None:
+            queries = map_tokens(lambda x, axis: pick(x, picks, axis), queries)
         if cache:
             keys, cache = cache.extend(keys, position.span)
             keys = in_order(keys) if position.carries and position.span else keys

@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from gptjax.kernels.base import pick
 from gptjax.model.cache import LayerCache
-from gptjax.position.base import Params, Site, Tokens
+from gptjax.position.base import NEVER, Params, Site, Tokens
 from gptjax.position.combined import LayerPosition
 
 
@@ -24,6 +25,11 @@ class Mixer:
         for number in range(len(self.schemes)):
             values = self._mix(number, site, values, x)
         return values
+
+    def keep(self, picks: Int[Array, "B Q"]) -> None:
+        """From here on, only these tokens come, as a sequence of their own."""
+        kept = jax.tree.map(lambda x: pick(x, picks), self.tokens)
+        self.tokens = kept._replace(order=jnp.where(picks < self.tokens.order.shape[1], kept.order, NEVER))
 
     def features(self, features: tuple, x: Float[Array, "B T W"]) -> tuple:
         """Each scheme mixes only its own."""

@@ -9,11 +9,13 @@ from typing import Any, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gptjax.devices.precision import matmul
-from gptjax.kernels.base import Kernel, map_rows
+from gptjax.kernels.base import Kernel, map_rows, pick
 from gptjax.kernels.dense import Dense
+from gptjax.model.architecture import Architecture
 from gptjax.model.attention import Attention
 from gptjax.model.cache import Cache, LayerCache
 from gptjax.model.layers import MLP, Layer, Norm, Weight, dropout
@@ -36,9 +38,17 @@ class Transformer(Layer):
 
     @nn.compact
     def hidden_states(
-        self, ids: Int[Array, "B T"], tokens: Tokens, cache: Cache = (), dropout_keys: PRNGKeyArray | None = None
+        self,
+        ids: Int[Array, "B T"],
+        tokens: Tokens,
+        cache: Cache = (),
+        dropout_keys: PRNGKeyArray | None = None,
+        picks: Int[Array, "B Q"] | None = None,
     ) -> tuple[Float[Array, "B T W"], Cache]:
-        """All but the head. `tokens` says where each token stands; `cache` holds earlier tokens, if any."""
+        """All but the head. `tokens` says where each token stands; `cache` holds earlier tokens, if any.
+
+        With `picks`, from `places_needed`, only those tokens are returned, and the last block skips the others.
+        """
         architecture, config, position = self.architecture, self.architecture.config, self.architecture.position
         shape, is_gpt2 = (architecture.vocab_size, config.width), config.init == "gpt2"
         std = 0.02 if is_gpt2 or config.tie_head else config.width**-0.5
@@ -62,7 +72,8 @@ class Transformer(Layer):
             for layer in range(config.layers):
                 block = block_class(architecture, self.dtype, self.kernel, layer, name=f"block_{layer}")
                 params = position.layer_params(scheme_params, layer)
-                x, layer_cache = block(x, tokens, params, cache[layer] if cache else None, dropout_keys)
+                own_picks = picks if layer == config.layers - 1 else None
+                x, layer_cache = block(x, tokens, params, cache[layer] if cache else None, dropout_keys, own_picks)
                 caches += [layer_cache] if layer_cache else []
         return Norm(architecture, name="final_norm")(x), tuple(caches)
 
@@ -86,12 +97,20 @@ class Block(Layer):
         scheme_params: tuple[Params, ...],
         cache: LayerCache | None,
         dropout_keys: PRNGKeyArray | None,
+        picks: Int[Array, "B Q"] | None,
     ) -> tuple[Float[Array, "B T W"], LayerCache | None]:
         architecture, config = self.architecture, self.architecture.config
         attention = Attention(architecture, self.dtype, self.kernel, self.layer)
         nn.share_scope(self, attention)  # checkpoints name its weights `block_0/qkv`, not `block_0/attention/qkv`
         mix = Mixer(architecture.position.layer(self.layer), scheme_params, tokens, cache)  # for schemes like `conv`
-        attended, cache = attention(Norm(architecture, name="attention_norm")(x), tokens, scheme_params, cache, mix)
+        normalised = Norm(architecture, name="attention_norm")(x)
+        if picks is not None and not picks.size:  # XLA drops the attention, and only fills the cache
+            cache = attention(normalised, tokens, scheme_params, cache, mix)[1]
+            return x[:, :0], cache and cache._replace(tails=mix.tails)
+        attended, cache = attention(normalised, tokens, scheme_params, cache, mix, picks)
+        if picks is not None:
+            x = pick(x, picks)
+            mix.keep(picks)
         if config.output_norms:
             attended = Norm(architecture, is_output=True, name="attention_output_norm")(attended)
         stream = x + dropout(attended, config.dropout, dropout_keys, site=2 * self.layer + 1)
@@ -102,6 +121,17 @@ class Block(Layer):
             update = Norm(architecture, is_output=True, name="mlp_output_norm")(update)
         stream += dropout(update, config.dropout, dropout_keys, site=2 * self.layer + 2)
         return stream, cache and cache._replace(tails=mix.tails)
+
+
+def places_needed(architecture: Architecture, wanted: Int[np.ndarray, "wanted"]) -> Int[np.ndarray, "needed"]:
+    """The wanted places, and those before them that the last block's MLP mixes in."""
+    sites = [
+        item
+        for scheme in architecture.position.layer(architecture.config.layers - 1).schemes
+        for item in scheme.mixing_sites().items()
+    ]
+    behind = sum(reach - 1 for site, reach in sites if site.startswith("mlp"))
+    return np.unique(np.maximum(wanted[:, None] - np.arange(behind + 1), 0)) if behind else wanted
 
 
 def head_matrix(weights: Weights) -> Float[Array, "V W"]:

@@ -55,6 +55,10 @@ def draw_curves(
     return figure, panels
 
 
+def _band(has_seeds: bool) -> str:
+    return "range over seeds" if has_seeds else "95% intervals"
+
+
 def loss_by_length(groups: Sequence[Group]) -> Figure:
     lengths, (key, unit) = lengths_of(groups), loss_measure(groups)
     has_seeds = any(len(group.entries) > 1 for group in groups)
@@ -76,12 +80,20 @@ def loss_by_length(groups: Sequence[Group]) -> Figure:
     for axes in panels:
         axes.set(xlim=(lengths[0] / 1.15, lengths[-1] * 1.15), xticks=lengths[:: -(-len(lengths) // 8)])
     protocol = next(row["protocol"] for group in groups for row in group.entries[0].rows.values())
-    panels[0].set_title(f"Loss by length ({protocol}; bands: {'range over seeds' if has_seeds else '95% intervals'})")
+    panels[0].set_title(f"Loss by length ({protocol}; bands: {_band(has_seeds)})")
     return figure
 
 
 def loss_by_position(groups: Sequence[Group]) -> Figure:
+    has_seeds = any(len(group.entries) > 1 for group in groups)
+
     def curve(group: Group) -> Curve:
+        if not has_seeds:
+            spans = group.entries[0].bins
+            return Curve(
+                group.label,
+                [(s["end"], s["loss"], s.get("loss_low") or s["loss"], s.get("loss_high") or s["loss"]) for s in spans],
+            )
         seeds = [{span["end"]: span["loss"] for span in entry.bins} for entry in group.entries]
         losses = {end: [seed[end] for seed in seeds if end in seed] for end in seeds[0]}
         return Curve(group.label, [(end, statistics.mean(v), min(v), max(v)) for end, v in losses.items()])
@@ -90,7 +102,7 @@ def loss_by_position(groups: Sequence[Group]) -> Figure:
     figure, panels = draw_curves(
         groups, [curve(group) for group in groups], "tokens of context", "nats per token", half
     )
-    panels[0].set_title("Loss by position in the longest window")
+    panels[0].set_title(f"Loss by position in the longest window (bands: {_band(has_seeds)})")
     return figure
 
 

@@ -100,6 +100,8 @@ class _ScoredRow(_Row):
 class _Bin(TypedDict):
     end: Count
     loss: Finite
+    loss_low: NotRequired[Finite | None]
+    loss_high: NotRequired[Finite | None]
 
 
 class _Positions(_OfModel):

@@ -13,7 +13,7 @@ from gptjax.data.tasks.base import Example, Trial
 from gptjax.data.tasks.catalogue import RULER, parse_task
 from gptjax.evaluation import key_tokens, losses
 from gptjax.evaluation.answers import written_answers
-from gptjax.evaluation.probes import ProbeSettings, task_examples
+from gptjax.evaluation.probes import ProbeSettings
 from gptjax.evaluation.protocols import Window
 from gptjax.results.verdict import kept_length, ruler_length
 from tests import reference
@@ -27,7 +27,8 @@ def test_the_gain_is_a_difference_of_log_probabilities_and_zero_outside_a_window
     def log_probability(example):
         return -reference.losses(model.logits(example.ids), example.ids)[-4:].sum()
 
-    examples = task_examples(parse_task("needle")(model.tokenizer, text), ProbeSettings(trials=8), 64, 1)
+    task = parse_task("needle")(model.tokenizer, text)
+    examples = [task.example(generator, 64, 1) for generator in ProbeSettings(trials=8).generators()]
     expected = np.mean([log_probability(example) - log_probability(example.control()) for example in examples])
     assert near["answer_gain_low"] < near["answer_gain"] == pytest.approx(expected, abs=1e-4)
     assert abs(far["answer_gain"]) < 1e-6 < 0.01 < abs(expected)

@@ -78,5 +78,7 @@ def test_leaving_a_core_free_changes_no_loss(length, monkeypatch):
     model, ids = random_model(layers=1), random_ids(length)
     expected = model.losses(ids)
     monkeypatch.setattr(cpu, "MAX_TILES_ON_ALL_CORES", 0)
-    assert scoring._mesh_for(model.architecture, length).size == 3
+    assert (
+        cpu.Cpu.present().scoring_devices(4, scoring._attention_pairs(model.architecture, length, length), length) == 3
+    )
     np.testing.assert_allclose(model.losses(ids), expected, atol=1e-4)

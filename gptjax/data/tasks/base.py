@@ -4,6 +4,7 @@ Training and the probes draw from the same classes, so a model is asked in the f
 """
 
 import abc
+import copy
 import functools
 import string
 from collections.abc import Callable, Sequence
@@ -117,6 +118,17 @@ class Task(abc.ABC):
         Depth 0 puts what must be recalled at the start, and depth 1 just before the question.
         """
         return self._opened(self._draw(generator, length - len(self._opening), depth))
+
+    def examples(self, generator: np.random.Generator, length: int, depths: Sequence[float]) -> list[Example]:
+        """One trial at several depths. They have the same haystack, so that a model can read its start once."""
+        drawn: list[Example] = []
+        while left := depths[len(drawn) :]:
+            drawn += self._draw_together(copy.deepcopy(generator), length - len(self._opening), left)
+        return list(map(self._opened, drawn))
+
+    def _draw_together(self, generator: np.random.Generator, length: int, depths: Sequence[float]) -> list[Example]:
+        """For the first of the depths, and for as many more as the same text can serve."""
+        return [self._draw(generator, length, depths[0])]
 
     def _opened(self, drawn: Example) -> Example:
         ids, control = np.concatenate([self._opening, drawn.ids], dtype=np.int32), drawn.control

@@ -1,6 +1,7 @@
 """Probes with no needle, whose whole text is the question: it grows with the length."""
 
 import abc
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Listing(Probe):
     def has_depth(self) -> bool:
         return False
 
-    def _draw(self, generator: np.random.Generator, length: int, depth: float) -> Example:
+    def _draw_together(self, generator: np.random.Generator, length: int, depths: Sequence[float]) -> list[Example]:
         seed, whole = generator.integers(2**63), length + len(self._opening)
 
         def of_size(size: int) -> Example:
@@ -35,4 +36,4 @@ class Listing(Probe):
                 low, best = size, example
             else:
                 high = size
-        return best
+        return [best]

@@ -63,12 +63,18 @@ class Needle(Probe):
         return f"\n{key}={value}" if self.form == "compact" else f"\nA secret {self._noun} for {key} is {value}."
 
     def trial(self, generator: np.random.Generator) -> Trial:
+        return self.questions(generator)[0]
+
+    def questions(self, generator: np.random.Generator) -> list[Trial]:
         keys = distinct(functools.partial(self._keys, generator), max(self.keys, self.queries))
         values = distinct(functools.partial(self._values, generator), len(keys) * self.values)
         pairs = list(zip(keys * self.values, values, strict=True))
         pairs = pairs if self.has_depth else [pairs[n] for n in generator.permutation(len(pairs))]
         needles = [self._needle(*pair) + "\n" * (self.haystack == "text") for pair in pairs]
-        asked = {key: [value for owner, value in pairs if owner == key] for key in keys[: self.queries]}
+        choices = [[key] for key in keys] if self.has_depth else [keys[: self.queries]]
+        return [self._asking({k: [v for owner, v in pairs if owner == k] for k in own}, needles) for own in choices]
+
+    def _asking(self, asked: dict[str, list[str]], needles: list[str]) -> Trial:
         facts, names, noun = [value for own in asked.values() for value in own], listed(list(asked)), self._noun
         if self.form == "compact":
             (cue, answer), *more = ((f"\n{key}=", " ".join(own)) for key, own in asked.items())

@@ -1,6 +1,7 @@
 """Questions in text: needles in a haystack, laid out to an exact length. A user's probe is a subclass."""
 
 import abc
+import functools
 import itertools
 import string
 from collections.abc import Callable, Sequence
@@ -29,6 +30,10 @@ class Probe(Task):
     def trial(self, generator: np.random.Generator) -> Trial:
         """Draw all that is random from `generator`, so that every model gets the same trials."""
 
+    def questions(self, generator: np.random.Generator) -> list[Trial]:
+        """Trials with the same needles, of which the n-th asks about needle n. One text then serves as many depths."""
+        return [self.trial(generator)]
+
     def lines(self, generator: np.random.Generator, trial: Trial, count: int) -> list[str]:
         """About `count` more lines of a haystack, each with a line break at its start."""
         return []
@@ -38,19 +43,28 @@ class Probe(Task):
         return True
 
     def _draw(self, generator: np.random.Generator, length: int, depth: float) -> Example:
-        trial = self.trial(generator)
-        bare = self._encoded(trial, trial.needles)
-        room = max(length - self.length_of(bare), 0)
+        return self._draw_together(generator, length, [depth])[0]
+
+    def _draw_together(self, generator: np.random.Generator, length: int, depths: Sequence[float]) -> list[Example]:
+        trial, *_ = trials = self.questions(generator)[: len(depths)]
+        room = max(length - self.length_of(self._encoded(trial, trial.needles)), 0)
         haystack, end, line_starts = self._haystack(generator, trial, room)
         others = generator.random(len(trial.needles) - 1) if len(trial.needles) > 1 else np.zeros(0)
-        depths = np.append(depth, others) if self.has_depth else np.sort(np.append(generator.random(), others))
-        places = [self._place(haystack, end, room, each, line_starts) for each in depths[: len(trial.needles)]]
+        if self.has_depth:
+            spots = np.append(depths[: len(trials)], others[len(trials) - 1 :])
+        else:
+            spots = np.sort(np.append(generator.random(), others))
+        places = [self._place(haystack, end, room, each, line_starts) for each in spots[: len(trial.needles)]]
+        other_needles = functools.cache(lambda: _with_other_facts(trials, generator))
 
-        def laid_out(needles: Sequence[str]) -> Example:
+        def laid_out(trial: Trial, needles: Sequence[str]) -> Example:
             by_place = sorted(zip(places, needles, strict=True), key=lambda pair: pair[0])
             return self._fitted(trial, haystack, end - room, by_place, end, length)
 
-        return laid_out(trial.needles)._replace(control=lambda: laid_out(_with_other_facts(trial, generator)))
+        def with_control(trial: Trial) -> Example:
+            return laid_out(trial, trial.needles)._replace(control=lambda: laid_out(trial, other_needles()))
+
+        return list(map(with_control, trials))
 
     def _haystack(
         self, generator: np.random.Generator, trial: Trial, room: int
@@ -78,21 +92,25 @@ class Probe(Task):
     def _fitted(
         self, trial: Trial, haystack: Haystack, start: int, needles: list[tuple[int, str]], end: int, length: int
     ) -> Example:
-        """The ids are those of the whole text. Tokens merge or split where its parts meet, so its start is moved.
+        """The ids are those of the whole text. Tokens merge or split where its parts meet, so it is trimmed.
 
-        If the trial alone is too long, so is the result. If no start gives the exact length, it is a little shorter.
+        Text is trimmed at its end, so that all depths begin alike, and lines at their start, so that the last is whole.
+        If the trial alone is too long, so is the result. If no trim gives the exact length, it is a little shorter.
         """
-        best = None
+        best, places = None, [place if place < end else 2**62 for place, _ in needles]  # at depth 1, it stays last
         for attempt in range(1, _ATTEMPTS + 1):
-            edges = np.clip([start, *(place for place, _ in needles), end], start, end).tolist()
+            edges = np.clip([start, *places, end], start, end).tolist()
             gaps = [excerpt(haystack, first, last - first) for first, last in itertools.pairwise(edges)]
             body = [part for gap, (_, needle) in zip(gaps, [*needles, (0, "")], strict=True) for part in (gap, needle)]
             example = self._encoded(trial, body)
             if not (excess := self.length_of(example) - length) or (excess > 0 and start == end):
                 return example
             best = example if excess < 0 and (not best or len(example.ids) > len(best.ids)) else best
-            end -= attempt % 4 == 0  # the start alone may step over the length, back and forth
-            start = min(start + excess, end)
+            nudge = attempt % 4 == 0  # one end alone may step over the length, back and forth
+            if haystack is self.text:
+                start, end = start + nudge, max(end - excess, start + nudge)
+            else:
+                start, end = min(start + excess, end - nudge), end - nudge
         if not best or self.length_of(best) < 0.9 * length:
             raise UserError("The tokenizer reads nearly all of this text as special or unknown tokens.")
         return best
@@ -106,7 +124,7 @@ class Probe(Task):
         return Example(ids, int(len(ids) - edges[0]), np.repeat(numbers, np.diff(edges)) if trial.more else None, trial)
 
 
-def _with_other_facts(trial: Trial, generator: np.random.Generator) -> list[str]:
+def _with_other_facts(trials: Sequence[Trial], generator: np.random.Generator) -> list[str]:
     """The needles. If none of them holds a fact word for word, the first is left out."""
 
     def redrawn(character: str) -> str:
@@ -115,11 +133,12 @@ def _with_other_facts(trial: Trial, generator: np.random.Generator) -> list[str]
             return "x" if character.isalnum() else character
         return alphabet[(alphabet.index(character) + generator.integers(1, len(alphabet))) % len(alphabet)]
 
-    needles = list(trial.needles)
-    others = trial.substitutes or ["".join(map(redrawn, fact)) for fact in trial.facts]
-    for fact, other in zip(trial.facts, others, strict=True):
-        needles = [needle.replace(fact, other) for needle in needles]
-    return needles if needles != list(trial.needles) else ["", *needles[1:]]
+    needles = list(trials[0].needles)
+    for trial in trials:
+        others = trial.substitutes or ["".join(map(redrawn, fact)) for fact in trial.facts]
+        for fact, other in zip(trial.facts, others, strict=True):
+            needles = [needle.replace(fact, other) for needle in needles]
+    return needles if needles != list(trials[0].needles) else ["", *needles[1:]]
 
 
 def letters(generator: np.random.Generator, alphabet: str, size: int, count: int) -> list[str]:
