@@ -28,7 +28,7 @@ MAX_TILES_ON_ALL_CORES = 150_000
 @dataclass(frozen=True)
 class Cpu(Device):
     dense_length, scoring_tokens, shares_memory = 256, 2048, True
-    static_loops, logits_per_chunk = False, 2**25
+    static_loops, logits_per_chunk = False, 13 * 2**20
 
     @classmethod
     def present(cls) -> "Cpu":
@@ -44,7 +44,8 @@ class Cpu(Device):
         return "float32"
 
     def tile_size(self, keys: int) -> int:
-        return 128 if keys <= 1024 else 256
+        """Short sequences are divided evenly, since padding would be much of their work."""
+        return 16 * -(-keys // (16 * -(-keys // 128))) if keys <= 1024 else 256
 
     def micro_batch_rows(self, rows: int, length: int, layers_times_width: int) -> int:
         """A larger micro-batch is no faster here, and takes more memory."""

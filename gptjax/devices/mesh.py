@@ -90,7 +90,7 @@ class DataParallel:
         return jax.pmap(step, AXIS, devices=self.devices, donate_argnums=0)
 
     def all_gather(self, shard: Array) -> Array:
-        bits = shard.view(f"uint{8 * shard.itemsize}")  # send raw bits: XLA may convert bfloat16 to float32
+        bits = shard.view("uint16") if shard.itemsize == 2 else shard  # or XLA may send bfloat16 as float32
         return jax.lax.all_gather(bits, AXIS, axis_index_groups=self.replicas.tolist(), tiled=True).view(shard.dtype)
 
     def reduce_scatter(self, arrays: PyTree) -> PyTree:

@@ -1,7 +1,9 @@
 """Process-wide settings. The commands apply them; a library call never does."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import glob
 import importlib.util
 import os
@@ -23,6 +25,9 @@ def tune_process() -> None:
 
     Call it before JAX's first computation, and before starting a thread. Settings of your own are kept.
     """
+    # Importing and tracing make millions of objects and few cycles. Searching those takes a second of each command.
+    gc.set_threshold(100_000, 20, 100)
+    atexit.register(gc.freeze)
     # Asking JAX for its devices would start it, and then it is too late.
     platforms = jax.config.values["jax_platforms"]
     if platforms == "cpu" or not (platforms or any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))):

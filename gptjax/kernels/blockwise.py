@@ -48,7 +48,11 @@ class Blockwise(Kernel):
 
     def _softmax(self, position: LayerPosition, params: tuple[Params, ...], queries: Queries, keys: Keys) -> Sums:
         (_, kv_heads, _, length, _), key_count = queries.vectors.shape, keys.vectors.shape[2]
-        size = TileSize(min(self.tile, length), min(self.tile, key_count, position.best_tile_keys or key_count))
+        even = -(-length // -(-length // self.tile))  # a few picked queries would otherwise be half padding
+        size = TileSize(
+            min(self.tile, length) if length == key_count else even,
+            min(self.tile, key_count, position.best_tile_keys or key_count),
+        )
         queries, keys = pad_tokens(queries, size.queries), pad_tokens(keys, size.keys)
         heads = jnp.arange(position.heads).reshape(kv_heads, -1)
         needed = visible_tiles(queries.context.tokens, keys.context.tokens, size, position.span)
