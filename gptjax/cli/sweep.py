@@ -68,7 +68,9 @@ def _print_plan(grid: "Grid", shard: tuple[int, int], trust_code: bool) -> None:
     from gptjax.sweep.survey import State, Survey
 
     survey, manifest, rows, notes = Survey(grid, trust_code), grid.manifest, [], []
-    findings = survey.of_shard(grid.shard(*shard))
+    findings = survey.of_shard(grid.needed(grid.shard(*shard), manifest.chosen()))
+    if not all(tuning.is_decided for tuning in manifest.tunings()):
+        notes.append(f"Once the best {manifest.tuned} is known, its other seeds, fine-tunes and evaluations follow.")
     for cell, (state, error) in findings.items():
         config, name = cell.config, cell.name
         if state is State.NEW and error:

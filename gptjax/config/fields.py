@@ -25,7 +25,12 @@ FREE_TO_CHANGE = {
 ROUNDING_ONLY = {"model.remat": False, "model.attention": "auto", "train.accumulation": 1}
 # Stored results have digests that were made without these fields, so at its default each is left out of a digest.
 # A new field of the model belongs here, with a default that changes nothing.
-_LATER_FIELDS = {"model.scale_embedding": False, "model.output_norms": False}
+_LATER_FIELDS = {
+    "model.scale_embedding": False,
+    "model.output_norms": False,
+    "optimizer.keep_state": False,
+    "data.task_weight": 1.0,
+}
 
 
 def default_config() -> ConfigDict:

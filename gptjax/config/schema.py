@@ -47,6 +47,7 @@ class DataConfig:
         None, "A task to train on, such as `mqar(pairs=4)`. `source=task:NAME` is short for it on the default corpus."
     )
     task_share: Share = _field(1.0, "The share of the sequences that are the task's. The others are text.")
+    task_weight: Positive = _field(1.0, "In the loss, of a token of the task's answers. A token of text weighs 1.")
 
     def __post_init__(self) -> None:
         if isinstance(self.source, str) and self.source.startswith("task:"):
@@ -56,6 +57,7 @@ class DataConfig:
             object.__setattr__(self, "source", STDLIB)
         check_fields(self, "data.")
         _require(self.task or self.task_share == 1, "data.task_share has no effect without data.task.")
+        _require(self.task_share < 1 or self.task_weight == 1, "data.task_weight needs a data.task_share below 1.")
         _require(self.source, "This config needs a corpus: add --config.data.source=PATH.")
         _require(
             self.tokenizer in ("byte", "char", "bpe") or self.tokenizer.startswith("hf:"),
@@ -139,6 +141,9 @@ class OptimizerConfig:
     beta1: Rate = _field(0.9, "Momentum, in AdamW and Muon.")
     beta2: Rate = _field(0.99, "The decay of AdamW's second moment.")
     clip_norm: NonNegative = _field(1.0, "The largest global gradient norm. 0 turns clipping off.")
+    keep_state: bool = _field(
+        False, "Go on from the optimizer's state of the run `init_from`, and from its next batch."
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "optimizer.")
@@ -197,4 +202,5 @@ class Config:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        _require(self.init_from or not self.optimizer.keep_state, "optimizer.keep_state needs a run as init_from.")
         _require(not (self.train.epochs and self.data.task_alone), "A task has no epochs. Give train.steps.")

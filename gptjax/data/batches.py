@@ -16,7 +16,7 @@ _ORDER, _POSITIONS, _EXAMPLES = 0, 1, 2  # separate random streams
 
 class Batch(NamedTuple):
     ids: Int[np.ndarray, "*B T+1"]  # inputs are ids[:-1], and targets ids[1:]
-    weights: Float[np.ndarray, "*B T"]  # 1 for a target that counts
+    weights: Float[np.ndarray, "*B T"]  # 0 for a target that does not count
     position: Int[np.ndarray, "*B T"] | None = None  # None means 0, 1, 2, …
     in_document: Int[np.ndarray, "*B T"] | None = None  # `Tokens.index`; None treats a row as one document
 
@@ -27,6 +27,7 @@ class Batches:
     Where documents have prompts, a window holds one document instead, so no completion loses its prompt.
     With a task, `task_share` of the windows give way to one fresh example each.
     `generation` counts the fine-tunes up to this run. Each has batches of its own, whatever its seed.
+    A run that continues another has `skipped` the sequences of that one.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class Batches:
         task: Task | None = None,
         task_share: float = 1.0,
         generation: int = 0,
+        skipped: int = 0,
+        task_weight: float = 1.0,
     ) -> None:
         self.documents, self.config, self.seed, self.generation = documents, config, seed, generation
-        self.task, self.task_share = task, task_share
+        self.task, self.task_share, self.task_weight, self.skipped = task, task_share, task_weight, skipped
         if task and task.shortest > config.seq_len:
             raise UserError(f"This task needs a train.seq_len of {task.shortest} or more, not {config.seq_len}.")
         self.has_prompts = bool(documents.prompt_lengths.any())
@@ -74,7 +77,7 @@ class Batches:
     def __call__(self, step: int, rows: Int[np.ndarray, "*B"]) -> Batch:
         """The given rows of a step's batch. Rows past the batch size are padding."""
         config, documents = self.config, self.documents
-        numbers = step * config.batch_size + np.minimum(rows, config.batch_size - 1)
+        numbers = self.skipped + step * config.batch_size + np.minimum(rows, config.batch_size - 1)
         epochs, windows = np.divmod(numbers.ravel(), self.windows_per_epoch)
         starts = np.reshape([self._starts(e)[w] for e, w in zip(epochs, windows, strict=True)], rows.shape)
         places = starts[..., None] + np.arange(config.seq_len + 1)
@@ -109,7 +112,8 @@ class Batches:
             position = np.reshape([self._random_positions(n) for n in numbers.ravel()], (*rows.shape, -1))
             if index is not None:
                 position = np.take_along_axis(position, index, axis=-1)
-        return Batch(ids, counts[..., 1:].astype(np.float32), position, index)
+        weights = counts[..., 1:] * np.where(is_example, self.task_weight, 1)[..., None]
+        return Batch(ids, weights.astype(np.float32), position, index)
 
     def _example(self, window_number: int) -> tuple[Int[np.ndarray, "T+1"], Bool[np.ndarray, "T+1"]]:
         """Its ids, padded on the right, and which of them are the answer."""

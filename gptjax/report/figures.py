@@ -16,6 +16,7 @@ from gptjax.results.statistics import paired_change
 from gptjax.system.folders import write_atomically
 
 CLOSE_UP = 0.25  # the height of the second panel, which is drawn if the first is over three times as tall
+MOST_CURVES, CURVES_IN_A_ROW = 9, 7
 LINEAR_WITHIN = 0.01  # of the paired differences' axis
 
 
@@ -34,24 +35,35 @@ def _legend_columns(labels: Sequence[str], room: int) -> int:
 def draw_curves(
     groups: Sequence[Group], curves: Sequence[Curve], xlabel: str, ylabel: str, close_up_from: float | None = 0
 ) -> tuple[Figure, list[Axes]]:
-    """All of the curves, beside a close-up of the lowest if some have collapsed."""
+    """One curve for each group, beside a close-up of the lowest if some have collapsed.
+
+    Many curves are dealt out into rows, each with the others in grey. The panels of the first row come first.
+    """
     values = [y for curve in curves for x, y, *_ in curve.points if x >= (close_up_from or 0)] or [0.0]
     close_up = close_up_from is not None and len(curves) > 2 and max(values) - min(values) > 3 * CLOSE_UP
-    columns = _legend_columns([curve.label for curve in curves], 120 if close_up else 80)
-    figure = Figure(figsize=(11 if close_up else 7.5, 4.4 + 0.24 * -(-len(curves) // columns)), layout="constrained")
-    panels = list(figure.subplots(1, 1 + close_up, squeeze=False).flat)
-    for axes in panels:
-        handles = []
-        for number, curve in enumerate(curves):
-            (x, y, low, high), style = np.reshape(curve.points, (-1, 4)).T, curve_style(number)
-            handles += axes.plot(x, y, **style, markersize=5.5, markevery=(number % 3, 3) if len(x) > 12 else 1)
-            axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
-        doubling_axis(axes, (group.facts["train_length"] for group in groups))
-        axes.set(xlabel=f"{xlabel} (dotted: training length)", ylabel=ylabel)
-    if close_up:
-        panels[1].set(title="Close-up", ylim=(min(values) - 0.02, min(values) + CLOSE_UP))
-        panels[1].set_xlim(left=close_up_from or None)
-    figure.legend(handles, [wrapped(curve.label, 80) for curve in curves], loc="outside lower center", ncols=columns)
+    rows = np.array_split(range(len(curves)), 1 if len(curves) <= MOST_CURVES else -(-len(curves) // CURVES_IN_A_ROW))
+    labels = [[wrapped(curves[number].label, 80) for number in row] for row in rows]
+    columns = min(_legend_columns(own, 120 if close_up else 80) for own in labels)
+    height = (4.4 if len(rows) == 1 else 3.2) + 0.24 * -(-len(rows[0]) // columns)
+    figure, panels = Figure(figsize=(11 if close_up else 7.5, height * len(rows)), layout="constrained"), list[Axes]()
+    for part, row, own in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, labels, strict=True):
+        pair = list(part.subplots(1, 1 + close_up, squeeze=False).flat)
+        for axes in pair:
+            handles = []
+            for number, (group, curve) in enumerate(zip(groups, curves, strict=True)):
+                (x, y, low, high), style = np.reshape(curve.points, (-1, 4)).T, curve_style(group.number)
+                if number not in row:
+                    axes.plot(x, y, color="0.85", linewidth=1, zorder=1)
+                    continue
+                handles += axes.plot(x, y, **style, markersize=5.5, markevery=(number % 3, 3) if len(x) > 12 else 1)
+                axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
+            doubling_axis(axes, (group.facts["train_length"] for group in groups))
+            axes.set(xlabel=f"{xlabel} (dotted: training length)", ylabel=ylabel)
+        if close_up:
+            pair[1].set(title="Close-up", ylim=(min(values) - 0.02, min(values) + CLOSE_UP))
+            pair[1].set_xlim(left=close_up_from or None)
+        part.legend(handles, own, loc="outside lower center", ncols=columns)
+        panels += pair
     return figure, panels
 
 

@@ -50,6 +50,12 @@ class Page:
         for text in texts:
             add(self.body, "p", text, class_="warning")
 
+    def bullets(self, heading: str, texts: Sequence[str]) -> None:
+        add(self.body, "h3", heading)
+        items = add(self.body, "ul")
+        for text in texts:
+            add(items, "li", text)
+
     def folded(self, summary: str) -> Element:
         details = add(self.body, "details")
         add(details, "summary", summary)

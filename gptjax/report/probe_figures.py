@@ -77,9 +77,10 @@ def gain_figure(groups: Sequence[Group], probe: str) -> Figure:
         return Curve(group.label, [(n, y, low[n] or y, high[n] or y) for n, y in gain.items() if y is not None])
 
     groups = [group for group in groups if group.probe(probe)]
-    figure, [axes] = draw_curves(groups, list(map(curve, groups)), "length in tokens", "nats", close_up_from=None)
-    axes.axhline(0, color="0.3", linewidth=0.8)
-    axes.set_title(wrapped(f"Probe {probe}: what its needle adds to the answer's log-probability", 75))
+    figure, panels = draw_curves(groups, list(map(curve, groups)), "length in tokens", "nats", close_up_from=None)
+    for axes in panels:
+        axes.axhline(0, color="0.3", linewidth=0.8)
+    panels[0].set_title(wrapped(f"Probe {probe}: what its needle adds to the answer's log-probability", 75))
     return figure
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gptjax.results.entries import Entry, Group, Row, lengths_of, loss_measure, probes_of
 from gptjax.results.statistics import paired_change
+from gptjax.results.tuning import Tuning
 from gptjax.results.verdict import DEFINITIONS, Limit, limit_of, probe_limit, stable_length, useful_length
 
 
@@ -138,3 +139,14 @@ def rows_table(groups: Sequence[Group]) -> Table:
         [[label, *_row_cells(row)] for label, row in labelled],
         reasons(groups, lambda entry: list(entry.rows.values())),
     )
+
+
+def tuning_table(tunings: Sequence[Tuning]) -> Table:
+    def cell(tuning: Tuning, value: str) -> str:
+        loss = tuning.losses.get(value)
+        return "none" if loss is None else f"{loss:.4f}"
+
+    values = list(tunings[0].losses)
+    rows = [[tuning.label, *(cell(tuning, value) for value in values), tuning.best or ""] for tuning in tunings]
+    title = f"Validation loss at the training length, by {tunings[0].axis}, on the first seed"
+    return Table(title, ["setting", *values, "best"], rows)

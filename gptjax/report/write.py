@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from gptjax.errors import UserError, suggest
 from gptjax.report import figures
+from gptjax.report.findings import findings
 from gptjax.report.formats import as_csv, as_latex, as_markdown
 from gptjax.report.inspection import inspection_figures, inspection_table
 from gptjax.report.page import Page, add
@@ -16,9 +17,10 @@ from gptjax.report.probe_figures import gain_figure, probe_figure
 from gptjax.report.probe_tables import failure_tables, has_gain, kept_tables, probe_table
 from gptjax.report.steps import steps_figure
 from gptjax.report.style import as_png, styled
-from gptjax.report.tables import Table, loss_table, paired_table, verdict_table
+from gptjax.report.tables import Table, loss_table, paired_table, tuning_table, verdict_table
 from gptjax.results.entries import Group, Row, lengths_of, probes_of
 from gptjax.results.sections import Collection, Section, collect
+from gptjax.results.tuning import Tuning
 from gptjax.results.verdict import verdict_columns
 from gptjax.system.console import log
 from gptjax.system.folders import folder_path, read_json, remove, slug, within, write_atomically, write_json
@@ -48,6 +50,8 @@ def write_collection(collection: Collection, out: str | Path, baseline: str | No
 
     page = Page("How much context can these models use?")
     warnings = collection.warnings + [f"{cell}: {reason}" for cell, reason in collection.failures.items()]
+    for section in sections:
+        page.bullets(f"Findings: {section.title}" if len(sections) > 1 else "Findings", findings(section.groups))
     page.warnings(warnings)
     files: dict[str, bytes] = {}
     links = add(page.body, "nav")
@@ -63,6 +67,8 @@ def write_collection(collection: Collection, out: str | Path, baseline: str | No
                 add(links, "a", f"{number}. Inside attention", href=f"#section-{number}")
             add(page.body, "h2", "Inside attention", id=f"section-{number}")
             _SectionWriter(page, files, f"{number}-attention").write_inspection(inspection)
+    for number, tunings in enumerate(collection.tunings, start=1):
+        _SectionWriter(page, files, f"tuning-{number}").write_tunings(tunings)
     _replace_files(folder, files | {"report.html": bytes(page)})
     for warning in warnings:
         log.warning(warning)
@@ -115,7 +121,15 @@ class _SectionWriter:
                 add(prompt, "mark", example["answer"])
         self._figure("costs", "Speed and memory", figures.costs(groups))
 
-        entries = [({"label": g.label, "seed": e.facts["seed"]}, e) for g in groups for e in g.entries]
+        entries = [
+            (
+                {"label": g.label, "seed": e.facts["seed"]}
+                | {f"grid.{axis}": v for axis, v in (e.place or {}).items()},
+                e,
+            )
+            for g in groups
+            for e in g.entries
+        ]
         self._csv("verdict", [name | entry.facts | verdict_columns(entry) for name, entry in entries])
         self._csv("loss", [name | row for name, entry in entries for row in entry.rows.values()])
         self._csv("probes", [name | row for name, entry in entries for row in entry.probes])
@@ -125,6 +139,11 @@ class _SectionWriter:
         for name, (heading, figure) in inspection_figures(inspection).items():
             self._figure(name, heading, figure)
         self._csv("heads", inspection["rows"])
+
+    def write_tunings(self, tunings: Sequence[Tuning]) -> None:
+        self._table("loss", tuning_table(tunings))
+        trials = ((tuning, value, loss) for tuning in tunings for value, loss in tuning.losses.items())
+        self._csv("loss", [{"setting": t.label, t.axis: v, "val_loss": x, "best": v == t.best} for t, v, x in trials])
 
     def _paired(self, groups: Sequence[Group], wanted: str | None) -> None:
         """By default, the baseline is the first of the models that were scored at the most lengths."""

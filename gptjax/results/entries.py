@@ -21,6 +21,7 @@ class Entry:
     bins: list[Row]  # the loss by position
     probes: list[Row]
     label: str | None = None  # given by a sweep, and shared by its seeds
+    place: Mapping[str, str] | None = None  # in a sweep's grid
 
     def probe(self, name: str) -> list[Row]:
         return [row for row in self.probes if row["probe"] == name]
@@ -62,6 +63,7 @@ class Group:
 
     label: str
     entries: Sequence[Entry]
+    number: int = 0  # its style in figures
 
     @property
     def facts(self) -> Row:
@@ -115,8 +117,8 @@ def _labelled(groups: Sequence[Sequence[Entry]]) -> list[Group]:
     choices = [names(number, entries) for number, entries in enumerate(groups)]
     uses = [collections.Counter(column) for column in zip(*choices, strict=True)]
     return [
-        Group(next(name for name, used in zip(own, uses, strict=True) if used[name] == 1), entries)
-        for own, entries in zip(choices, groups, strict=True)
+        Group(next(name for name, used in zip(own, uses, strict=True) if used[name] == 1), entries, number)
+        for number, (own, entries) in enumerate(zip(choices, groups, strict=True))
     ]
 
 

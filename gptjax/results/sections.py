@@ -1,6 +1,7 @@
 """Saved results, sorted into sections within which they compare."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from gptjax.results.entries import Entry, Group, Row, entries_of, lengths_of, ov
 from gptjax.results.inspection import INSPECTION, read_inspection
 from gptjax.results.manifest import MANIFEST, Manifest
 from gptjax.results.schema import read_results
+from gptjax.results.tuning import Place, Tuning
 from gptjax.system.buckets import as_urls
 from gptjax.system.folders import folder_path
 
@@ -79,6 +81,7 @@ class Collection(NamedTuple):
     sections: list[Section]
     failures: dict[str, str]  # the cells of sweeps that have no results, and why
     inspections: Sequence[Row] = ()
+    tunings: Sequence[list[Tuning]] = ()  # of each sweep that has a tuned axis
 
     @property
     def warnings(self) -> list[str]:
@@ -86,7 +89,14 @@ class Collection(NamedTuple):
             return len({json.dumps(section.settings.get(key)) for section in self.sections}) > 1
 
         differing = ", ".join(dict.fromkeys(name for key, name in _COMPARABLE.items() if varies(key)))
-        return [f"Compare figures within a section only. These differ between sections: {differing}."] * bool(differing)
+        warnings = [f"Compare figures within a section only. These differ between sections: {differing}."] * bool(
+            differing
+        )
+        return warnings + [
+            f"The best {tuning.axis} for {tuning.label} is {tuning.best}, at the grid's edge. Add a value beyond it."
+            for tuning in itertools.chain(*self.tunings)
+            if tuning.is_at_edge
+        ]
 
 
 class _Source(NamedTuple):
@@ -94,6 +104,7 @@ class _Source(NamedTuple):
     title: str | None = None
     label: str | None = None
     sweep: Manifest | None = None
+    place: Place | None = None
 
 
 def _sources(place: Path, failures: dict[str, str]) -> Iterator[_Source]:
@@ -105,11 +116,13 @@ def _sources(place: Path, failures: dict[str, str]) -> Iterator[_Source]:
         return
     sweeps = [Manifest.read(path.parent) for path in sorted(place.rglob(MANIFEST))]
     for sweep in sweeps:
-        for cell, scores in sweep.cells.items():
-            if reason := sweep.failure(cell) or (not sweep.is_finished(cell) and "Not finished."):
+        for cell, scores in sweep.needed().items():
+            if reason := sweep.failure(cell) or (not sweep.is_finished(cell, scores) and "Not finished."):
                 failures[as_urls(sweep.run_path(cell))] = reason
             paths = ((sweep.folder / score.path, score) for score in scores)
-            yield from (_Source(path, s.title, s.label, sweep) for path, s in paths if path.exists())
+            yield from (
+                _Source(path, s.title, s.label, sweep, sweep.places.get(cell, {})) for path, s in paths if path.exists()
+            )
     for path in sorted(place.rglob("results.json")):
         if not any(path.is_relative_to(sweep.folder / name) for sweep in sweeps for name in ("results", "stale")):
             yield _Source(path)
@@ -135,15 +148,22 @@ def collect(places: Sequence[str | Path]) -> Collection:
     for source in sources:
         results = read_results(source.path)
         *_, entries, examples = found.setdefault(_section_key(source, results), (source, results["settings"], [], {}))
-        entries += [dataclasses.replace(entry, label=source.label) for entry in entries_of(results)]
+        entries += [dataclasses.replace(entry, label=source.label, place=source.place) for entry in entries_of(results)]
         examples |= results["examples"] | examples
 
     several_sweeps = len({source.sweep.folder for source in sources if source.sweep}) > 1
+    numbers: dict[str, int] = {}  # so that a curve looks the same in every section
 
     def section(source: _Source, settings: Row, entries: list[Entry], examples: dict) -> Section:
         text = "validation text" if settings["data"] == "validation" else Path(settings["data"]).name
         title = source.title or f"{settings['protocol'] if any(e.rows for e in entries) else 'probes'} on {text}"
         title += f" ({as_urls(source.sweep.folder)})" if source.sweep and several_sweeps else ""
-        return Section(title, settings, over_seeds(entries), examples, source.sweep.baseline if source.sweep else None)
+        groups = [
+            dataclasses.replace(group, number=numbers.setdefault(group.label, len(numbers)))
+            for group in over_seeds(entries)
+        ]
+        return Section(title, settings, groups, examples, source.sweep.baseline if source.sweep else None)
 
-    return Collection([section(*parts) for parts in found.values()], failures, inspections)
+    sweeps = {source.sweep.folder: source.sweep for source in sources if source.sweep and source.sweep.tuned}
+    tunings = [sweep.tunings() for sweep in sweeps.values()]
+    return Collection([section(*parts) for parts in found.values()], failures, inspections, tunings)

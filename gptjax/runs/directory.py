@@ -52,6 +52,8 @@ class _Origin(TypedDict):
     train_length: Count
     context_length: NotRequired[Count]
     generation: NotRequired[Natural]  # of this run: see `Batches`
+    steps_before: NotRequired[Natural]  # under `optimizer.keep_state`, of all the runs that this one continues
+    sequences_before: NotRequired[Natural]
     tokenizer: str
     model: dict[str, Any]
     has_plugins: bool

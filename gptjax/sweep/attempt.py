@@ -50,6 +50,9 @@ def _make_way(cell: Cell, survey: Survey) -> None:
 
 
 def _score(cell: Cell, survey: Survey, plugins: Sequence[Plugin], failures: list[str]) -> None:
+    if not failures and survey.manifest.is_trial(cell.name):
+        lines = survey.run(cell).metrics()
+        survey.manifest.record_validation(cell.name, lines[-1].get("val_loss") if lines else None)
     for path, options in () if failures else survey.missing_scores(cell).items():
         with _noting(failures, is_alone=True):
             remove(path)

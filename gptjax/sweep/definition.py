@@ -8,11 +8,12 @@ from ml_collections import ConfigDict
 
 from gptjax.config.fields import require_field
 from gptjax.errors import UserError, suggest
+from gptjax.results.manifest import BASE
 from gptjax.validation import Cap, Count, Seed, annotations, checked
 
 Changes = Mapping[str, Any]  # by a field's dotted path
 Where = Mapping[str, Any]  # by axis, or "stage": a value, or a list of them
-BASE = "base"  # the stage that trains from the grid's config
+_VALIDATION_FIELDS = ("train.seq_len", "train.final_eval_tokens")
 _ONE_SETTING = {"train.epochs": "train.steps"}
 
 
@@ -60,8 +61,15 @@ class Sweep:
     stages: Sequence[Stage]
     evaluations: Sequence[Evaluation]
     baseline: str | None
+    tune: str | None = None
 
     def __post_init__(self) -> None:
+        if self.tune is not None and (self.tune not in self.axes or self.tune == "seed"):
+            choices_to_tune = [axis for axis in self.axes if axis != "seed"]
+            raise UserError(f"The grid has no axis {self.tune} to tune. {suggest(str(self.tune), choices_to_tune)}")
+        tuned = {path for changes in self.axes.get(self.tune or "", {}).values() for path in changes}
+        if unfair := sorted(path for path in tuned if path.startswith("data.") or path in _VALIDATION_FIELDS):
+            raise UserError(f"{unfair[0]} cannot be tuned, since it changes what the validation loss is of.")
         choices: dict[str, list[str]] = {axis: list(values) for axis, values in self.axes.items()} | {"stage": [BASE]}
         setters: dict[str, str] = {}
         for axis, values in self.axes.items():
@@ -118,11 +126,13 @@ def make_sweep(
     stages: Sequence[Stage] = (),
     evaluations: Sequence[Evaluation] = (Evaluation(),),
     baseline: str | None = None,
+    tune: str | None = None,
 ) -> ConfigDict:
     """What a sweep's `get_config()` returns: a copy of `base`, with the rest in the field `sweep`.
 
     An axis of `grid` is a field's path with a list of values, or any name with a dict of named sets of changes.
     `baseline` is the label of the curve that the report compares the others with.
+    `tune` is an axis whose values are tried on the first seed. Only the best goes on, for each setting of the others.
     """
-    sweep = Sweep({name: _axis(name, values) for name, values in grid.items()}, stages, evaluations, baseline)
+    sweep = Sweep({name: _axis(name, values) for name, values in grid.items()}, stages, evaluations, baseline, tune)
     return ConfigDict(base.to_dict() | {"sweep": sweep}, type_safe=False).lock()

@@ -50,7 +50,7 @@ def plan(
         parsed = _without_corpus(apply_overrides(config, overrides))
         return forecast(described_model(parsed, None, trust_code)[0], parsed, cluster, utilisation)
 
-    chains, parents = expand_sweep(config, Path(), overrides).chains, dict[Cell | None, Parent]()
+    chains, parents = expand_sweep(config, Path(), overrides).foreseen(), dict[Cell | None, Parent]()
     described = {}
     for cell in (cell for chain in chains for cell in chain):
         parsed = _without_corpus(cell.config)

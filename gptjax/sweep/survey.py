@@ -81,7 +81,8 @@ class Survey:
             return Finding(State.CHANGED, error)
         if not self.final_weights(cell):
             return Finding(State.DAMAGED if run.config.train.steps in run.checkpoints.steps() else State.BEGUN)
-        is_finished = self.manifest.is_finished(cell.name) and not self.missing_scores(cell)
+        is_finished = self.manifest.is_finished(cell.name, list(cell.evaluations)) and not self.missing_scores(cell)
+        is_finished &= not self.manifest.lacks_validation(cell.name)
         return Finding(State.FINISHED if is_finished else State.UNSCORED)
 
     def _foreseen_error(self, cell: Cell) -> UserError | None:
@@ -123,13 +124,14 @@ class Survey:
         elif Run(self.manifest.folder).exists:
             raise UserError(f"{self.manifest.folder} is a single run. Choose another --workdir.")
         self.manifest.require_writable()
-        cells = [cell for chain in chains for cell in chain]
-        for options in (options for cell in cells for options in cell.evaluations.values()):
+        for options in (
+            options for chain in self.grid.chains for cell in chain for options in cell.evaluations.values()
+        ):
             _probing(options)
             require_usable_stride(options.get("stride"), options.get("protocol"), options["lengths"])
             if "data" in options:
                 self._text(options["data"])
-        return {cell: self.examine(cell) for cell in cells}
+        return {cell: self.examine(cell) for chain in chains for cell in chain}
 
     def require_runnable(self, findings: dict[Cell, Finding], *, tokenize: bool) -> None:
         """Refuse a config that no longer gives the stored runs, or a fault that all cells share."""

@@ -127,12 +127,15 @@ class Trainer:
         log.info(f"Steps: {config.steps:,} of {config.batch_size} × {config.seq_len} tokens ({content})")
 
     def _starting_state(self) -> State:
-        if not self.resumed.step:
-            return to_devices(self.step, self.plan.initial_weights())
-        if self.plan.origin:
-            self.plan.origin.release()
-        step = self.resumed.step
-        return to_devices(self.step, self.checkpoints.restore(step, "weights"), self.checkpoints.moments(step), step)
+        origin, step = self.plan.origin, self.resumed.step
+        before = origin.record.get("steps_before", 0) if origin else 0
+        if not step:
+            weights = self.plan.initial_weights()
+            return to_devices(self.step, weights, origin.moments() if origin and before else None, before)
+        if origin:
+            origin.release()
+        weights, moments = self.checkpoints.restore(step, "weights"), self.checkpoints.moments(step)
+        return to_devices(self.step, weights, moments, before + step)
 
     def run(self) -> Outcome:
         config, state = self.config, self._starting_state()

@@ -11,7 +11,7 @@ from gptjax.errors import UserError
 from gptjax.inference.language_model import LanguageModel
 from gptjax.inference.loading import is_imported, load, load_run
 from gptjax.model.architecture import Architecture
-from gptjax.model.weights import Weights, flat, initial_weights, nested
+from gptjax.model.weights import Weights, flat, initial_weights, nested, weight_shapes
 from gptjax.position.plugins import Plugin
 from gptjax.runs.directory import Run
 from gptjax.system.console import log
@@ -62,6 +62,30 @@ class Origin:
             "model": identifying_fields(source.architecture.config),  # the record is part of the run's recipe
             "has_plugins": bool(self.plugins),
         }
+        if config.optimizer.keep_state:
+            self.record |= self._progress(source, config)
+
+    def _progress(self, source: LanguageModel, config: Config) -> dict[str, int]:
+        """How far the optimizer and the batches have come."""
+        if not (source.run and source.step):
+            raise UserError(f"{self._name} is not a run, so it has no optimizer's state to keep.")
+        parent, earlier = source.run.config, source.run.record["origin"] or {}
+        if parent.optimizer.name != config.optimizer.name:
+            raise UserError(f"To keep the state of {self._name}, set optimizer.name={parent.optimizer.name}.")
+        return {
+            "generation": source.history.generation,
+            "steps_before": earlier.get("steps_before", 0) + source.step,
+            "sequences_before": earlier.get("sequences_before", 0) + source.step * parent.train.batch_size,
+        }
+
+    def require_same_weights(self, architecture: Architecture) -> None:
+        if self._model and weight_shapes(self._model.architecture) != weight_shapes(architecture):
+            raise UserError(
+                f"This model has other weights than {self._name}, so it cannot keep that optimizer's state."
+            )
+
+    def moments(self) -> dict[str, Weights]:
+        return Run(self._name).checkpoints.moments(self.record["step"])
 
     def _load(self, step: int | None, trust_code: bool, own: Sequence[str]) -> LanguageModel:
         """At the step that the run started from, if the parent still has it: the parent may have trained on."""

@@ -103,8 +103,11 @@ def make_plan(config: Config, run: Run, trust_code: bool) -> Plan:
         )
 
     task = parse_task(config.data.task)(corpus.tokenizer, RunningText(corpus.train)) if config.data.task else None
-    generation, train = origin.record.get("generation", 0) if origin else 0, config.train
-    batches = Batches(corpus.train, train, config.seed, task, config.data.task_share, generation)
+    if origin and config.optimizer.keep_state:
+        origin.require_same_weights(architecture)
+    record, train = origin.record if origin else {}, config.train
+    stream = record.get("generation", 0), record.get("sequences_before", 0)
+    batches = Batches(corpus.train, train, config.seed, task, config.data.task_share, *stream, config.data.task_weight)
     steps = max(round(train.epochs * batches.windows_per_epoch / train.batch_size), 1) if train.epochs else train.steps
     if train.epochs and run.has_begun and run.config.train.epochs == train.epochs:
         steps = run.config.train.steps  # its schedule is under way

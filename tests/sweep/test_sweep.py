@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -12,8 +13,9 @@ from gptjax import Evaluation, Stage, UserError
 from gptjax.results.sections import collect
 from gptjax.runs.checkpoints import Checkpoints
 from gptjax.sweep.cells import expand_sweep
+from gptjax.sweep.forecast import plan
 from gptjax.system.cores import usable_cores
-from tests.support import finish, prose, start, tiny_config, train_arguments, wait_until
+from tests.support import finish, metric_lines, prose, start, tiny_config, train_arguments, wait_until
 
 SWEEP = """
 import gptjax
@@ -194,3 +196,23 @@ def test_a_crashed_worker_costs_one_cell_and_a_signal_saves_the_others(corpus, t
     assert failures == ["Its process ended with status -9: Killed", None]
     assert len(list(tmp_path.glob("runs/steps=100000?/checkpoints/[0-9]*"))) == 1
     assert not workers[1].is_running()
+
+
+def test_a_tuned_axis_goes_on_with_the_best_value_of_the_first_seed(corpus, tmp_path):
+    base = gptjax.default_config()
+    base.update_from_flattened_dict(tiny_config(corpus, {"train.sample_tokens": 0, "train.eval_every": 20}))
+    grid = {"optimizer.learning_rate": [1e-5, 1e-2], "seed": [3, 4]}
+    config = gptjax.make_sweep(base, grid, tune="optimizer.learning_rate", evaluations=[Evaluation(lengths=[16])])
+    outcome = gptjax.run_sweep(config, tmp_path, workers=1)
+    names = ["learning_rate=0.01-seed=3", "learning_rate=0.01-seed=4", "learning_rate=1e-05-seed=3"]
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == names
+    [[tuning]], [section] = outcome.collection.tunings, outcome.collection.sections
+    assert tuning.losses["1e-05"] == metric_lines(tmp_path / "runs" / names[2])[-1]["val_loss"] > tuning.losses["0.01"]
+    assert ([len(group.entries) for group in section.groups], outcome.failures) == ([2], {})
+    assert "is 0.01, at the grid's edge" in outcome.report.read_text("utf-8")
+    assert not tuning._replace(losses={"0.1": 2, "1e-3": 3, "0.01": 1}).is_at_edge
+    rows = csv.DictReader((tmp_path / "report/tables/1-Results-loss.csv").read_text("utf-8-sig").splitlines())
+    assert [(row["grid.optimizer.learning_rate"], row["grid.seed"]) for row in rows] == [("0.01", "3"), ("0.01", "4")]
+    assert plan(config, {})["tokens"] == 3 * 20 * 8 * 16
+    with pytest.raises(UserError, match="seq_len cannot be tuned"):
+        gptjax.make_sweep(base, {"train.seq_len": [8, 16]}, tune="train.seq_len")

@@ -234,3 +234,17 @@ def test_mfu_and_a_profiler_trace_on_request(corpus, tmp_path):
     flops_per_token = 6 * (12 * 32 * 32 + 257 * 32) + 12 * 32 * (16 + 1) / 2
     assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops_per_token / (4 * 0.5e12))
     assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_a_run_that_keeps_the_state_equals_one_longer_run(corpus, tmp_path):
+    steady = {"optimizer.warmup_fraction": 0, "optimizer.final_fraction": 1, "train.sample_tokens": 0}
+    config = tiny_config(corpus, steady | {"train.steps": 4})
+    gptjax.train(config | {"train.steps": 12}, tmp_path / "long")
+    gptjax.train(config, tmp_path / "0")
+    for number in (1, 2):
+        going_on = config | {"init_from": str(tmp_path / str(number - 1)), "optimizer.keep_state": True}
+        gptjax.train(going_on, tmp_path / str(number))
+    assert_same_weights(tmp_path / "2", tmp_path / "long")
+    for changes, message in [({"optimizer.name": "adamw"}, "name=muon"), ({"model.position": "t5"}, "other weights")]:
+        with pytest.raises(gptjax.UserError, match=message):
+            gptjax.train(going_on | changes, tmp_path / "refused")
