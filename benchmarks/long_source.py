@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 # gptjax's own dependencies, so `uv.lock` fixes their text. None is in the default corpus.
-PACKAGES = """jax flax optax orbax.checkpoint numpy scipy matplotlib pydantic tensorboard fsspec psutil jinja2 rich PIL
-fontTools huggingface_hub werkzeug markdown pyparsing treescope""".split()  # noqa: SIM905
+PACKAGES = """jax flax optax orbax.checkpoint numpy pygments matplotlib pydantic tensorboard fsspec psutil jinja2
+rich PIL fontTools huggingface_hub werkzeug markdown pyparsing treescope""".split()  # noqa: SIM905
 CHARACTERS = 300_000
 
 

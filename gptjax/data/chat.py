@@ -57,11 +57,11 @@ class Chat:
         sandbox.globals |= {"raise_exception": _raise, "strftime_now": datetime.datetime.now().strftime}
         return sandbox.from_string(self.source)
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], **switches: bool) -> str:
         """Up to where the assistant's answer begins."""
         given: dict[str, Any] = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(given | self._tokens)
+            return self._template.render(given | self._tokens | switches)
         except Exception as error:  # a template is a program
             raise UserError(f"The chat template of {self._name} fails: {type(error).__name__}: {error}") from None
 
@@ -73,7 +73,8 @@ class Chat:
 
     def encode(self, message: Sequence[str | Ids], reply: Sequence[str]) -> tuple[Ids, Int[np.ndarray, "parts"]]:
         """A user's message and the assistant's reply, in parts. Also the first token of each part of the reply."""
-        prompt = self.render([{"role": "user", "content": "".join(map(self._tokenizer.as_text, message))}])
+        turn = {"role": "user", "content": "".join(map(self._tokenizer.as_text, message))}
+        prompt = self.render([turn], enable_thinking=False)  # the reply is the answer, with no room to think first
         first = next(number for number, part in enumerate(reply) if part.strip())
         reply = [*[""] * first, reply[first].lstrip(), *reply[first + 1 :]]
         encoding = self._library.encode(prompt + "".join(reply), add_special_tokens=False)

@@ -74,7 +74,7 @@ def written_answers(
     """RULER's scoring: the facts that the model names, in any case, within so many greedy tokens."""
     answers = matched_answers(model, examples, scores)
     # Where the model would write the right answer itself, it need not be run again.
-    to_write = [n for n, x in enumerate(examples) if answers[n].right < answers[n].asked or x.answer_length > tokens]
+    to_write = [n for n, x in enumerate(examples) if answers[n][:2] != (1, 1) or x.answer_length > tokens]
     texts = dict(zip(to_write, _write(model, [examples[n] for n in to_write], tokens), strict=True))
 
     def judged(number: int, example: Example) -> Answer:

@@ -30,9 +30,8 @@ def _loss_findings(groups: Sequence[Group]) -> Iterator[str]:
     if reaches := _reaches(_worst(groups, stable_length)):
         yield f"The loss is stable {reaches}."
     useful = [(g, limit) for g, limit in _worst(groups, useful_length) if limit.length]
-    if gaining := [
-        (g, limit) for g, limit in useful if limit.kind != "at most" and (limit.length or 0) > g.facts["train_length"]
-    ]:
+    useful = [(group, limit) for group, limit in useful if group.scored_at(group.facts["train_length"])]
+    if gaining := [(g, x) for g, x in useful if x.kind != "at most" and (x.length or 0) > g.facts["train_length"]]:
         yield f"Context past the training length lowers the loss: {_reaches(gaining)}."
     elif any(lengths_of([group])[-1] > group.facts["train_length"] for group, _ in useful):
         yield "No model is shown to gain from context past its training length."

@@ -72,6 +72,7 @@ class Origin:
         parent, earlier = source.run.config, source.run.record["origin"] or {}
         if parent.optimizer.name != config.optimizer.name:
             raise UserError(f"To keep the state of {self._name}, set optimizer.name={parent.optimizer.name}.")
+        source.run.checkpoints.verify(source.step)
         return {
             "generation": source.history.generation,
             "steps_before": earlier.get("steps_before", 0) + source.step,

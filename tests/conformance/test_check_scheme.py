@@ -16,7 +16,7 @@ NOT_SHIFT_INVARIANT = ["learned", "sinusoidal + fire"]
 SHIFT_INVARIANT = [
     "none + alibi + nape + kerple + forget",
     "rope(scaling='dynamic:2') + log_scale(kind='scalable') + kerple(kernel='power') + sandwich + bam",
-    "xpos + log_scale + window",
+    "xpos + log_scale + window + far_decay(length=2, until=3)",
     "rope(scaling='rerope:6') + window(size=8, sinks=3) + t5 + forget",
     "scale_invariant + rope(p=0.75) + conv",
     "stick_breaking + window(size=20)",

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gptjax
 from gptjax import UserError
 from gptjax.data.chat import Chat
 from gptjax.data.subword import SubwordTokenizer
@@ -127,6 +128,7 @@ def test_a_users_records_as_people_save_them(tmp_path):
         ("a.py", "import gptjax\nclass A(gptjax.Probe): pass", r"as in .*a\.py:A"),
         ("a.py:A", "import gptjax\nclass A(gptjax.Probe):\n def trial(self, g): return 1 / 0", "line 3: ZeroDivision"),
         ("a.py:A", "from gptjax import *\nclass A(Probe):\n def trial(s, g): return Trial('a', 'b', 'c')", "lists of"),
+        ("a.py:A", "import gptjax\nclass A(gptjax.Probe):\n names: list = []", "mutable default"),
     ],
 )
 def test_a_faulty_probe_file_is_refused_with_its_place(name, content, message, tmp_path):
@@ -179,3 +181,19 @@ def test_a_chat_prompt_is_the_rendered_text_token_for_token(probe):
 def test_a_template_that_cannot_be_rendered_is_refused(template, message):
     with pytest.raises(UserError, match=message):
         chat_with(template)
+
+
+def test_a_chat_is_asked_with_thinking_off():
+    chat = chat_with("{{ messages[0].content }}{% if enable_thinking is false %} now{% endif %}: ")
+    assert BPE.decode(chat.encode(["the cat"], ["sat"])[0]) == "the cat now: sat"
+
+
+def test_lines_that_come_in_fours_fill_the_haystack():
+    class Fours(gptjax.Probe):
+        def trial(self, generator):
+            return gptjax.Trial(["\na=1"], "\na=", "1")
+
+        def lines(self, generator, trial, count):
+            return ["\nhello there"] * (count // 4)
+
+    assert len(Fours(ByteTokenizer(), np.zeros(0)).example(np.random.default_rng(0), 128).ids) == 128

@@ -57,6 +57,8 @@ def test_a_mixed_batch_takes_loss_on_text_and_on_answers_alone():
     batch = Batches(Documents.of([TEXT]), config, 0, task, 0.25)(3, np.arange(8))
     is_example = batch.weights.sum(axis=1) < 64
     assert is_example.sum() == 2
+    heavier = Batches(Documents.of([TEXT]), config, 0, task, 0.25, task_weight=4)(3, np.arange(8))
+    assert (heavier.weights == batch.weights * np.where(is_example, 4, 1)[:, None]).all()
     for ids, weights in zip(batch.ids[is_example], batch.weights[is_example], strict=True):
         assert re.fullmatch(rb" \d{5}", bytes(ids[1:][weights > 0].tolist()))
 

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from gptjax.data.corpus import Documents
 from gptjax.data.tasks.catalogue import parse_task
 from gptjax.data.tokenizers import ByteTokenizer
+from gptjax.evaluation.measure import measure
+from gptjax.evaluation.protocols import Window
 from gptjax.inference import memory, scoring
 from gptjax.inference.scorer import Request, Scorer
 from gptjax.inference.streaming import readings
@@ -14,8 +17,7 @@ from tests.support import random_ids, random_model
 SCHEMES = [
     "rope(scaling='dynamic:2') + window(size=5, layers='0') + conv",
     "gated_delta(layers='0') + forget(layers='1')",
-    "path",
-    "stick_breaking(layers='0') + alibi(layers='1') + window(size=7, layers='1')",
+    "alibi(layers='0') + path(layers='1')",
 ]
 
 
@@ -63,3 +65,18 @@ def test_a_trials_depths_and_controls_share_their_text(probe, most):
     windows = [x.ids for example in examples for x in (example, example.control())]
     batches = [[Request(0, ids, *[scoring.last_places(ids, 6)] * 2, 1023)] for ids in windows]
     assert len(list(readings(batches, 64))) * 64 < most * 10 * 1024
+
+
+def test_the_loss_by_position_samples_each_bin_evenly():
+    class Counting:
+        train_length = 16
+
+        def score(self, windows, wanted):
+            return [np.float32(places) for places in wanted]  # each loss is its position
+
+    windows, text = [Window(0, n, n + 4097, n + 4093) for n in range(64)], Documents.of([np.zeros(5000, np.int32)])
+    losses, bins = measure(Counting(), text, windows, by_position=True)
+    assert losses.tolist() == [4092, 4093, 4094, 4095] * 64
+    assert [span["tokens"] for span in bins] == [64 * min(span["end"] - span["start"], 32) for span in bins]
+    assert [span["loss"] for span in bins] == pytest.approx([(s["start"] + s["end"] - 1) / 2 for s in bins], rel=2e-3)
+    assert bins[-1]["loss_low"] < bins[-1]["loss"] < bins[-1]["loss_high"]

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from gptjax.kernels.banded import Banded
 from gptjax.kernels.blockwise import Blockwise
 from gptjax.kernels.dense import Dense
 from gptjax.model.transformer import Transformer
@@ -75,6 +76,7 @@ FORMULAS = {
     "kerple": biased(lambda p, h, x: -(0.01 + np.exp(p["a"][h])) * np.log(1 + (0.01 + np.exp(p["c"][h])) * r)),
     "kerple(kernel='power')": biased(lambda p, h, x: -(0.01 + np.exp(p["a"][h])) * r ** (2 / (1 + np.exp(-p["p"][h])))),
     "fire": biased(fire),
+    "far_decay(power=2, until=4)": biased(lambda p, h, x: np.log(1 / np.maximum(np.minimum(r, 4 * L), L) ** 2 * L**2)),
     "sandwich": biased(lambda p, h, x: np.cos(r[..., None] * reference.thetas(128)).sum(-1) / (8 * (h + 1) / HEADS)),
     "xpos": xpos,
     "forget": biased(forget),
@@ -130,6 +132,13 @@ def test_packed_documents_are_each_as_the_formula_has_it_alone(position, kernel)
         for part in np.split(ids, 2)
     ]
     np.testing.assert_allclose(run(model, kernel, ids, position=index, index=index), np.vstack(alone), atol=2e-4)
+
+
+def test_banded_attention_keeps_packed_documents_apart():
+    model, ids, index = random_model("window(size=10)", L, layers=1), random_ids(2 * T), np.tile(np.arange(T), 2)
+    formula = with_params(model, FORMULAS["window(size=10)"])
+    alone = [reference.logits(model.weights, part, HEADS, formula) for part in np.split(ids, 2)]
+    np.testing.assert_allclose(run(model, Banded(), ids, position=index, index=index), np.vstack(alone), atol=2e-4)
 
 
 @KERNELS

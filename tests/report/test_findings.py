@@ -30,6 +30,8 @@ def test_findings_hold_for_the_worst_seed_and_need_a_clear_interval():
         "At 64 tokens, far has the lowest loss. It is better than collapsing, and is not shown to be better than "
         "lucky and noisy.",
     ]
+    straddling = Entry(groups[0].facts | {"train_length": 32}, groups[0].entries[0].rows, [], [])
+    assert not any("past" in sentence for sentence in findings([Group("far", [straddling])]))
     flat = findings([group("a", (2, 2)), group("b", (2, 3))])
     assert (flat[1].startswith("No model is shown to gain"), flat[2].endswith("That rests on one seed.")) == (
         True,

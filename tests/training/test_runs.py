@@ -248,3 +248,6 @@ def test_a_run_that_keeps_the_state_equals_one_longer_run(corpus, tmp_path):
     for changes, message in [({"optimizer.name": "adamw"}, "name=muon"), ({"model.position": "t5"}, "other weights")]:
         with pytest.raises(gptjax.UserError, match=message):
             gptjax.train(going_on | changes, tmp_path / "refused")
+    shutil.rmtree(tmp_path / "1/checkpoints/4/optimizer")
+    with pytest.raises(gptjax.UserError, match="damaged"):
+        gptjax.train(going_on, tmp_path / "refused")

@@ -76,13 +76,16 @@ def parse_probe(text: str) -> tuple[TaskMaker, str | None]:
         return _parse(text, TASKS, "probe", *NOT_TASKS), None
     module = execute(path := Path(f"{file}.py" if colon else text), source := read_source(path))
     classes = {
-        name: kind if "__dataclass_fields__" in vars(kind) else dataclasses.dataclass(eq=False)(kind)
+        name: kind
         for name, kind in vars(module).items()
         if inspect.isclass(kind) and issubclass(kind, Probe) and kind.__module__ == module.__name__
     }
     if not colon or not classes:
         raise UserError(f"Name a gptjax.Probe that {path} defines, as in {path}:{next(iter(classes), 'Class')}.")
     try:
+        for kind in classes.values():
+            if "__dataclass_fields__" not in vars(kind):
+                dataclasses.dataclass(eq=False)(kind)
         make = _parse(call, classes, "probe")
         _require_trial(make(ByteTokenizer(), np.zeros(0)).trial(np.random.default_rng(0)))  # type: ignore[attr-defined]
     except Exception as error:
@@ -91,12 +94,18 @@ def parse_probe(text: str) -> tuple[TaskMaker, str | None]:
 
 
 def _require_trial(trial: Any) -> None:
-    if not isinstance(trial, Trial) or any(isinstance(x, str) for x in (trial.needles, trial.expected)):
-        raise UserError("trial must return a gptjax.Trial, whose needles and expected facts are lists of strings.")
+    if not isinstance(trial, Trial) or any(
+        isinstance(x, str) for x in (trial.needles, trial.expected, trial.substitutes)
+    ):
+        raise UserError(
+            "trial must return a gptjax.Trial, whose needles, expected and substitutes are lists of strings."
+        )
     if not all(isinstance(text, str) for text in (*trial.needles, trial.question, trial.answer, *trial.expected)):
         raise UserError("A trial's needles, question, answer and expected facts must be strings.")
     if not trial.needles or not trial.answer.strip():
         raise UserError("A trial needs a needle and an answer.")
+    if len(trial.substitutes) not in (0, len(trial.facts)):
+        raise UserError("A trial's substitutes must be one for each of its facts.")
 
 
 def _parse(text: str, known: Mapping[str, type[Task]], kind: str, *others: str) -> TaskMaker:

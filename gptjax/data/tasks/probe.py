@@ -73,7 +73,9 @@ class Probe(Task):
         lines: list[Ids] = []
         while (missing := room + 1 - sum(map(len, lines))) > 0:
             count = missing // (max(map(len, lines[-64:])) if lines else 8) + 1
-            if not (more := self.lines(generator, trial, count)) and not lines:
+            if not (more := self.lines(generator, trial, count) or self.lines(generator, trial, count + 64)):
+                if lines:
+                    raise UserError(f"{type(self).__name__}.lines ran out before the haystack was full.")
                 return self.text, excerpt_start(self.text, generator, room) + room, None
             lines += [self.tokenizer.encode_piece(line, "a") for line in more]
         starts = np.cumsum([0, *map(len, lines)])
