@@ -76,6 +76,7 @@ def _environments(count: int) -> list[dict[str, str]]:
 class _Pool:
     survey: Survey
     chains: queue.SimpleQueue
+    odd_one: Sequence[Cell] | None  # a last chain that would run alone, and so gets every core
     running: dict[subprocess.Popen, bool] = field(default_factory=dict)  # whether it was told to stop
     stopping: threading.Event = field(default_factory=threading.Event)
 
@@ -83,7 +84,7 @@ class _Pool:
         for chain in iter(self.chains.get, None):
             for cell in chain:
                 if not self.stopping.is_set():
-                    self._run(cell, environment)
+                    self._run(cell, {} if chain is self.odd_one else environment)
 
     def _run(self, cell: Cell, environment: dict[str, str]) -> None:
         manifest, last_line = self.survey.manifest, ""
@@ -114,7 +115,8 @@ class _Pool:
 
 def run_side_by_side(chains: Sequence[Sequence[Cell]], survey: Survey, count: int) -> None:
     log.info("%d workers run them side by side.", count)
-    pool = _Pool(survey, queue.SimpleQueue())
+    takes_all_cores = len(chains) % count == 1 and count == usable_cores() and local.device().shares_memory
+    pool = _Pool(survey, queue.SimpleQueue(), chains[-1] if takes_all_cores else None)
     for chain in (*chains, *[None] * count):
         pool.chains.put(chain)
     with deferred_signals("Stopped. The same command resumes.") as signals, ThreadPoolExecutor(count) as threads:

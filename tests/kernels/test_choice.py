@@ -53,7 +53,8 @@ def test_each_layer_gets_its_own_kernel():
 
 
 @pytest.mark.parametrize(
-    ("device", "left_out"), [(H100, OWN_SCORES), (TPU, OWN_SCORES | {"t5", "kerple", "fire", "sandwich", "bam"})]
+    ("device", "left_out"),
+    [(H100, OWN_SCORES), (TPU, OWN_SCORES | {"t5", "kerple", "fire", "sandwich", "bam", "far_decay"})],
 )
 def test_the_schemes_that_get_a_flash_kernel(device, left_out):
     chosen = {name: kernels(device, name, use={"training": True})[0].name for name in BUILT_IN}
