@@ -133,7 +133,7 @@ def main():
     parser.add_argument("--earlier", type=lambda path: Path(path).resolve(), help="a checkout of an earlier gptjax")
     parser.add_argument("--anchors", type=int, default=64, help="by default, as many as `eval` takes")
     parser.add_argument("--trials", type=int, default=32, help="likewise")
-    parser.add_argument("--probes", nargs="+", default=["passkey", "needle", "needle(keys=4)"])
+    parser.add_argument("--probes", nargs="+", default=["passkey", "needle(keys=4)"])
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments, rows = parser.parse_args(), []
     for name in arguments.only:

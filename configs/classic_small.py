@@ -1,4 +1,4 @@
-"""The GPT-2 block and its usual recipe, at the small model's size."""
+"""The GPT-2 block and its usual recipe, at the default size."""
 
 import gptjax
 

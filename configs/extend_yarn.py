@@ -9,6 +9,6 @@ def get_config():
     config.model.rope_scaling = "yarn:4"
     config.train.seq_len = 512
     config.train.batch_size = 4
-    config.train.steps = 100
+    config.train.steps = 140
     config.optimizer.learning_rate = 1e-3
     return config

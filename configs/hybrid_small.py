@@ -1,4 +1,4 @@
-"""The small model with three windowed RoPE layers, then a global one with no positions."""
+"""The default model with three windowed RoPE layers, then a global one with no positions."""
 
 import gptjax
 

@@ -1,4 +1,4 @@
-"""The Llama block at the small model's size. `gptjax export` can write it for transformers."""
+"""The Llama block at the default size. `gptjax export` can write it for transformers."""
 
 import gptjax
 

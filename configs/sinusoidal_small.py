@@ -4,6 +4,6 @@ import gptjax
 
 
 def get_config():
-    config = gptjax.default_config()
+    config = gptjax.load_config("rope_small")
     config.model.position = "sinusoidal"
     return config

@@ -1,4 +1,4 @@
-"""The only list of config fields and their defaults. The defaults are the `*_small` recipe."""
+"""The only list of config fields and their defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
