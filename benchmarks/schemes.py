@@ -1,4 +1,4 @@
-"""What each position scheme costs on the small model: a training step at 512, and one long window.
+"""What each position scheme costs on the default model: a training step at 512, and one long window.
 
 python benchmarks/schemes.py [--length 32768] [SCHEME ...]
 """
