@@ -20,7 +20,8 @@ from turns import Worker, keep_fastest, take_turns
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-DTYPES = ("float32", "bfloat16")
+# Emulated bfloat16 never wins, and takes minutes to try.
+DTYPES = ("float32",) if "--float32" in sys.argv else ("float32", "bfloat16")
 ROUNDS_TO_CHOOSE, ROUNDS = 3, 9
 IN_THE_RUNNING = 2  # a peer's mode that takes this many times as long as the best is dropped, and not compiled
 PEER_TIMEOUT = 240
@@ -62,7 +63,7 @@ def fastest_peer(python, name):
         libraries = ("plain", "transformers", "x-transformers")
         for library in libraries:
             # Those two build all of ALiBi's logits, which takes 8.6 GB a copy at 16k.
-            for dtype in DTYPES if library == "plain" or name != "score-alibi" else DTYPES[1:]:
+            for dtype in DTYPES if library == "plain" or name != "score-alibi" else DTYPES[-1:]:
                 attempt(library, dtype, "eager")
         take_turns(peers, ROUNDS_TO_CHOOSE - 1 if work.kind == "train" else 0)
         for library in libraries:
@@ -148,6 +149,7 @@ def main():
     parser.add_argument("--shakespeare", metavar="FILE", help="Tiny Shakespeare, for the time-to-loss rows")
     parser.add_argument("--gpu", action="store_true", help="check and time the GPU path")
     parser.add_argument("--wide", action="store_true", help="time other shapes against eager peers")
+    parser.add_argument("--float32", action="store_true", help="on a CPU without bfloat16, do not try it")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, help="the workloads to run")
     arguments = parser.parse_args()
     prefixes = ["gpu"] if arguments.gpu else ["wide"] if arguments.wide else ["step", "score", "decode"]
