@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from gptjax.devices.device import Device
 from gptjax.devices.mesh import AXIS
+from gptjax.inference import memory
 from gptjax.kernels.base import Keys, Queries, in_order, map_tokens
 from gptjax.kernels.blockwise import Blockwise
 from gptjax.model.cache import Cache
@@ -58,6 +59,20 @@ class Scorer(NamedTuple):
     score: TokenScore
     device: Device
     mesh: Mesh
+
+    def room(self, caches: int) -> float:
+        """The bytes that a device may take. Devices that share a memory divide it for their caches."""
+        sharing = self.mesh.size if caches and self.device.shares_memory else 1
+        return memory.HEADROOM * self.device.memory / sharing
+
+    def batch_rows(self, length: int, windows: int, most: int, caches: int = 0) -> int:
+        """On all devices together: on each, up to `most` and its share of the windows, as far as they fit."""
+        rows = min(max(most, 1), 2 ** (-(-windows // self.mesh.size) - 1).bit_length())
+        while rows > 1 and memory.scoring_bytes(self.transformer, self.device, rows, length, caches) > self.room(
+            caches
+        ):
+            rows //= 2
+        return rows * self.mesh.size
 
     def call(
         self,

@@ -12,7 +12,7 @@ from gptjax.devices.mesh import local_mesh, replicate
 from gptjax.inference import memory
 from gptjax.inference.placement import layer_kernels, round_up
 from gptjax.inference.scorer import Call, Request, Scorer, SequenceParallel
-from gptjax.inference.streaming import CACHES_OF_A_FAMILY, readings, rows_to_stream, stream
+from gptjax.inference.streaming import CACHES_OF_A_FAMILY, readings, stream
 from gptjax.kernels.blockwise import Blockwise
 from gptjax.kernels.library import LibraryKernel
 from gptjax.model.architecture import Architecture
@@ -103,15 +103,14 @@ def _calls(scorer: Scorer, weights: Weights, requests: Sequence[Request], family
 
 def _chunk_to_share(scorer: Scorer, requests: Sequence[Request], family: int, length: int) -> int | None:
     """None if the first family shares too little. A flash kernel would lose more, since it cannot read a cache."""
-    transformer, _, device, mesh = scorer
+    transformer, _, device, _ = scorer
     if family == 1 or any(isinstance(kernel, LibraryKernel) for kernel in layer_kernels(transformer, length)):
         return None
-    room = memory.HEADROOM * device.memory / (mesh.size if device.shares_memory else 1)
     chunk = min(max(round_up(length, steps_per_doubling=1) // CHUNKS_TO_SHARE, LEAST_CHUNK), memory.CHUNK)
     read = chunk * sum(1 for _ in readings([[request] for request in requests[:family]], chunk))
     saved = 0.85 * sum(request.length for request in requests[:family]) - read  # chunks cost a little more
     flops = saved * len(requests) / family * forward_flops(transformer.architecture, min(length, memory.CHUNK))
-    fits = memory.scoring_bytes(transformer, device, 1, length, CACHES_OF_A_FAMILY) < room
+    fits = memory.scoring_bytes(transformer, device, 1, length, CACHES_OF_A_FAMILY) < scorer.room(CACHES_OF_A_FAMILY)
     return chunk if fits and flops > LEAST_FLOPS_TO_SHARE else None
 
 
@@ -120,7 +119,8 @@ def _streamed(
 ) -> Iterator[Call]:
     families = len(requests) // family
     scorer = scorer._replace(mesh=local_mesh(min(scorer.mesh.size, families)))  # an idle row would hold a cache too
-    rows, weights = rows_to_stream(scorer, length, chunk, families, family > 1), replicate(weights, scorer.mesh)
+    most, caches = scorer.device.scoring_tokens // (2 * chunk), CACHES_OF_A_FAMILY if family > 1 else 1
+    rows, weights = scorer.batch_rows(length, families, most, caches), replicate(weights, scorer.mesh)
     for start in range(0, len(requests), rows * family):
         batches = [requests[start + member : start + rows * family : family] for member in range(family)]
         yield from stream(scorer, weights, batches, rows, length, chunk)
@@ -149,7 +149,5 @@ def plan_batches(scorer: Scorer, length: int, windows: int) -> tuple[Scorer, int
         tiles = np.arange(length + -length % (kernel.tile * devices), dtype=np.int32).reshape(-1, devices, kernel.tile)
         split = transformer.clone(kernel=SequenceParallel(**vars(kernel)))
         return scorer._replace(transformer=split), 1, tiles.swapaxes(0, 1).reshape(devices, -1)
-    rows = min(max(device.scoring_tokens // length, 1), 2 ** (-(-windows // devices) - 1).bit_length())
-    while rows > 1 and memory.scoring_bytes(transformer, device, rows, length) > memory.HEADROOM * device.memory:
-        rows //= 2
-    return scorer, devices * rows, np.arange(length, dtype=np.int32)[None]
+    rows = scorer.batch_rows(length, windows, device.scoring_tokens // length)
+    return scorer, rows, np.arange(length, dtype=np.int32)[None]

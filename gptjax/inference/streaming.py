@@ -10,7 +10,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gptjax.devices.mesh import AXIS
-from gptjax.inference import memory
 from gptjax.inference.scorer import Call, Request, Scorer
 from gptjax.model.cache import Cache, empty_cache
 from gptjax.model.transformer import Weights
@@ -67,17 +66,6 @@ def stream(
         call, cache = scorer.call(weights, batch, rows, order, picks if 2 * picks <= chunk else None, cache)
         tokens = sum(min(max(r.length - start, 0), chunk) for each in (batch, *others) for r in each)
         yield call._replace(tokens=tokens)
-
-
-def rows_to_stream(scorer: Scorer, length: int, chunk: int, families: int, is_shared: bool) -> int:
-    """On all devices together."""
-    transformer, _, device, mesh = scorer
-    rows = min(max(device.scoring_tokens // (2 * chunk), 1), 2 ** (-(-families // mesh.size) - 1).bit_length())
-    caches, sharing = CACHES_OF_A_FAMILY if is_shared else 1, mesh.size if device.shares_memory else 1
-    room = memory.HEADROOM * device.memory / sharing
-    while rows > 1 and memory.scoring_bytes(transformer, device, rows, length, caches) > room:
-        rows //= 2
-    return rows * mesh.size
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -37,10 +37,11 @@ class Dense(Kernel):
     def is_efficient(cls, position: LayerPosition, workload: Workload, device: Device) -> bool:
         if workload.keys > (position.best_tile_keys or workload.keys):
             return False
-        # One query, as in decoding, has only a row of logits however long the context.
+        if workload.queries == 1:  # as in decoding: only a row of logits, however long the context
+            return True
         is_small = workload.queries * workload.keys <= device.dense_length**2
         # A chunk of queries would spend much of its time on a cache's empty slots, which tiles skip.
-        return workload.queries == 1 or (is_small and (workload.queries <= 32 or workload.keys <= device.dense_length))
+        return is_small and (workload.queries <= 32 or workload.keys <= device.dense_length)
 
     def scratch_bytes(self, position: LayerPosition, workload: Workload, rows: int) -> tuple[int, int]:
         logits = rows * position.heads * workload.queries * workload.keys

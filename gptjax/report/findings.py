@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from gptjax.data.tasks.words import listed
 from gptjax.results.entries import Entry, Group, lengths_of, probes_of
 from gptjax.results.statistics import paired_change
 from gptjax.results.verdict import ENOUGH_SAMPLES, NOT_LEARNT, Limit, probe_limit, stable_length, useful_length
@@ -41,8 +42,8 @@ def _loss_findings(groups: Sequence[Group]) -> Iterator[str]:
         best = min(scored, key=lambda group: statistics.mean(row["loss"] for row in group.scored_at(length)))
         beaten = [group for group in scored if group is not best and is_better(best, group, length)]
         close = [group for group in scored if group is not best and group not in beaten]
-        clauses = [f"is better than {_names(beaten)}"] * bool(beaten)
-        clauses += [f"is not shown to be better than {_names(close)}"] * bool(close)
+        verdicts = {"is better than": beaten, "is not shown to be better than": close}
+        clauses = [f"{verdict} {_names(others)}" for verdict, others in verdicts.items() if others]
         caveat = " That rests on one seed." * bool(beaten and min(len(g.entries) for g in (best, *beaten)) == 1)
         yield f"At {length:,} tokens, {best.label} has the lowest loss. It {', and '.join(clauses)}.{caveat}"
 
@@ -75,4 +76,4 @@ def _names(groups: Sequence[Group]) -> str:
     names = [f"“{group.label}”" if "," in group.label else group.label for group in groups]
     if len(names) > MOST_NAMES:
         names[MOST_NAMES - 1 :] = [f"{len(names) - MOST_NAMES + 1} others"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return listed(names)
